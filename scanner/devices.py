@@ -1,0 +1,257 @@
+"""`DeviceScanner`: the diff, the tracker and netlink behind one object."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from scanner.diff import DeviceInfo, diff_devices
+from scanner.errors import ConfigError, ScannerError
+from scanner.link import MAX_NAME_BYTES, Link, name_to_bytes
+from scanner.netlink.monitor import Monitor, Stats
+from scanner.netlink.namespace import Netns
+from scanner.text import printable
+from scanner.tracker import Tracker
+from scanner.wakeup import Bell, Deadline, unpatched, wait_readable
+
+LOG = logging.getLogger(__name__)
+
+MAX_RECEIVE_BUFFER = 2**30 - 1  # the kernel doubles it into a C int
+
+
+class DeviceScanner:
+    """Reports the devices that were added, updated and removed between scans.
+
+    :param prefixes: the link names to take; None takes all but loopback.
+    :param key: "name" or "mac": what a device is called.
+    :param netns: the name or path of a network namespace; None is the caller's.
+    :param receive_buffer: the socket's buffer in bytes; None asks for 16 MiB.
+    :param background: read on a thread, so that a busy caller loses no events.
+
+    Any thread may call any method, but one consumer scans.
+    """
+
+    def __init__(
+        self,
+        prefixes: Iterable[str] | None = ("tap",),
+        key: str = "name",
+        netns: Netns = None,
+        receive_buffer: int | None = None,
+        background: bool = False,
+    ) -> None:
+        names = check_prefixes(prefixes)
+        if key not in ("name", "mac"):
+            raise ConfigError(f'key must be "name" or "mac", not {key!r}')
+        if receive_buffer is not None and not (
+            isinstance(receive_buffer, int) and 0 < receive_buffer <= MAX_RECEIVE_BUFFER
+        ):
+            raise ConfigError(
+                f"receive_buffer must be 1 to {MAX_RECEIVE_BUFFER} bytes, not {receive_buffer!r}"
+            )
+        self._by_mac = key == "mac"
+        self._tracker = Tracker(key)
+        encoded = None if names is None else tuple(map(name_to_bytes, names))
+        self._monitor = Monitor(self._tracker, encoded, netns, receive_buffer)
+        self._lock = threading.RLock()  # re-entrant, so a signal handler may close
+        self._sleeper = threading.Lock()  # eventlet allows one waiter on a descriptor
+        self._marks: set[str] = set()
+        self._links: dict[str, Link] = {}  # shared by scans while nothing changes
+        self._users = 0
+        self._closed = False
+        self._ringing = False
+        self._news = Bell()
+        self._closing = Bell()
+        self._epoll: Any = None
+        self._fds = [self._news.fileno()]
+        self._reader = None
+        self._ring_if_news()
+        if background:
+            self._users += 1
+            self._reader = threading.Thread(target=self._read, name="l2-scanner", daemon=True)
+            self._reader.start()
+        else:
+            self._fds.append(self._monitor.fileno())
+
+    def __enter__(self) -> DeviceScanner:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def stats(self) -> Stats:
+        """Counters: `events`, `overflows`, `resyncs` and `interrupted_dumps`."""
+        return self._monitor.stats
+
+    def scan_devices(
+        self, previous: Mapping[str, Any] | None = None, sync: bool = False
+    ) -> DeviceInfo:
+        """Return the changes since `previous`, up to the instant of this call."""
+        with self._fresh() as tracker:
+            tick = getattr(previous, "_tick", None)
+            since = tracker.scanned_at if tick is None else min(tick, tracker.scanned_at)
+            before = () if previous is None else previous["current"]
+            marks = set(self._marks)
+            updated = marks.union(before) if tracker.lost_at > since else marks
+            info = diff_devices(previous, tracker.current, tracker.stamps, updated, sync)
+            info.changed = {d for d in tracker.changed_since(since) if d in before} - info.replugged
+            if tracker.tick != tracker.scanned_at:
+                self._links = tracker.links.copy()
+            info._links, info._tick = self._links, tracker.tick
+            self._marks -= marks
+            tracker.mark_scanned()
+            return info
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Return True once the next scan has something to report.
+
+        Returns False at the timeout, or if the scanner is closed meanwhile.
+        """
+        deadline = Deadline(timeout)
+        with self._in_use():
+            while True:
+                with self._lock:
+                    if self._closed:
+                        return False
+                    self._monitor.catch_up()
+                    if self._ring_if_news():
+                        return True
+                left = deadline.left()
+                if left == 0:
+                    return False
+                if self._sleeper.acquire(timeout=-1 if left is None else left):
+                    try:
+                        wait_readable(self._fds, deadline.left())
+                    finally:
+                        self._sleeper.release()
+
+    def fileno(self) -> int:
+        """Return a descriptor that is readable whenever `wait(0)` would be true.
+
+        It may be readable for a link out of scope too; `wait(0)` or a scan quiets it.
+        """
+        with self._in_use(), self._lock:
+            if self._epoll is None:
+                select = unpatched("select")
+                self._epoll = select.epoll()
+                # The socket is here even beside a reader, which may not have run yet.
+                for source in (self._news, self._monitor):
+                    self._epoll.register(source.fileno(), select.EPOLLIN)
+            return int(self._epoll.fileno())
+
+    def mark_updated(self, *devices: str) -> None:
+        """Put those of `devices` that exist in the next scan's `updated`."""
+        for device in devices:
+            if not isinstance(device, str):
+                raise TypeError(f"a device is a string, not {device!r}; unpack several with *")
+        with self._in_use(), self._lock:
+            self._marks.update(map(self._spelling, devices))
+            self._ring_if_news()
+
+    def get_all_devices(self) -> set[str]:
+        """Return the devices that exist now."""
+        with self._fresh() as tracker:
+            return set(tracker.current)
+
+    def get_devices_modified_timestamps(self, devices: Iterable[str]) -> dict[str, int | None]:
+        """Return the stamp of each of `devices`; None for one that does not exist."""
+        devices = [devices] if isinstance(devices, str) else list(devices)
+        with self._fresh() as tracker:
+            return {device: tracker.stamps.get(self._spelling(device)) for device in devices}
+
+    def close(self) -> None:
+        """Wake any waiter and free the sockets. Closing twice is harmless."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._users += 1
+            self._news.ring()
+            self._closing.ring()
+        if self._reader is not None:
+            self._reader.join(timeout=1)  # in a signal handler, we may hold its lock
+        self._leave()
+
+    def _links_now(self) -> dict[str, Link]:
+        """For this package: the links, fresh, and taking nothing from the next scan."""
+        with self._fresh() as tracker:
+            return tracker.links.copy()
+
+    def _spelling(self, device: str) -> str:
+        return device.lower() if self._by_mac else device
+
+    def _ring_if_news(self) -> bool:
+        news = self._tracker.has_news() or not self._tracker.current.isdisjoint(self._marks)
+        ring = news or self._monitor.behind or self._closed
+        if ring != self._ringing:
+            self._ringing = ring
+            (self._news.ring if ring else self._news.clear)()
+        return news
+
+    @contextlib.contextmanager
+    def _fresh(self) -> Iterator[Tracker]:
+        with self._in_use(), self._lock:
+            try:
+                self._monitor.catch_up()
+                yield self._tracker
+            finally:
+                self._ring_if_news()
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise ScannerError("the scanner is closed")
+            self._users += 1
+        try:
+            yield
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        # The last one out closes, so no thread sleeps on a reused descriptor.
+        with self._lock:
+            self._users -= 1
+            if self._closed and not self._users:
+                for resource in (self._monitor, self._news, self._closing, self._epoll):
+                    if resource is not None:
+                        resource.close()
+
+    def _read(self) -> None:
+        while not self._closed:
+            wait_readable([self._monitor.fileno(), self._closing.fileno()], None)
+            try:
+                with self._fresh():
+                    pass
+            except Exception:
+                if not self._closed:
+                    LOG.exception("Cannot read link changes; trying again")
+                    wait_readable([self._closing.fileno()], 1)
+        self._leave()
+
+
+def check_prefixes(prefixes: Iterable[str] | None) -> tuple[str, ...] | None:
+    """Return `prefixes` as a tuple, refusing any that no link name can start with."""
+    if prefixes is None:
+        return None
+    single = isinstance(prefixes, (str, bytes)) or not isinstance(prefixes, Iterable)
+    names: tuple[Any, ...] = (prefixes,) if single else tuple(prefixes)
+    if not names:
+        raise ConfigError("no prefix is given, so no link would match")
+    for name in names:
+        if not isinstance(name, str):
+            raise ConfigError(f"a prefix is a string, not {name!r}")
+        if not name:
+            raise ConfigError("a prefix cannot be empty")
+        if len(name_to_bytes(name)) > MAX_NAME_BYTES:
+            raise ConfigError(
+                f'prefix "{printable(name)}" is longer than a link name ({MAX_NAME_BYTES} bytes)'
+            )
+        if not set(name).isdisjoint("/: \t\n\r\f\v\0"):
+            raise ConfigError(
+                f'prefix "{printable(name)}" holds a space, "/" or ":", as no link name does'
+            )
+    return names

@@ -1,0 +1,9 @@
+"""The errors that this package raises on purpose."""
+
+
+class ScannerError(Exception):
+    """A failure whose message is meant for the operator."""
+
+
+class ConfigError(ScannerError, ValueError):
+    """An argument, option or input file that cannot be used."""

@@ -1,0 +1,70 @@
+"""A socket for requests to the kernel and their replies."""
+
+from __future__ import annotations
+
+import _socket
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from scanner.netlink import messages
+from scanner.netlink.messages import NLMSG_DONE, NLMSG_ERROR
+from scanner.netlink.namespace import OWN, Netns, inside
+
+# A link with all the alternative names that the kernel allows still fits.
+DATAGRAM_BYTES = 96 * 1024
+_SOL_NETLINK, _CAP_ACK, _EXT_ACK = 270, 10, 11
+_SO_NETNS_COOKIE = 71
+
+
+def open_socket(netns: Netns) -> _socket.socket:
+    """Return a route socket. It stays in `netns`, whichever thread uses it."""
+    # Eventlet leaves _socket alone, so this is the same socket with or without it.
+    return inside(netns, lambda: _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW))
+
+
+def ifindex_space(netns: Netns) -> str:
+    """Name the boot and the namespace, outside of which an ifindex means nothing."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with contextlib.closing(open_socket(netns)) as sock:
+        try:
+            # Unlike the inode number, the cookie is never used again. Linux 5.14.
+            return f"{boot}/{sock.getsockopt(_socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8).hex()}"
+        except OSError:
+            return f"{boot}/inode-{inside(netns, lambda: os.stat(OWN).st_ino)}"
+
+
+class Channel:
+    """Asks the kernel about links, one request at a time."""
+
+    def __init__(self, netns: Netns) -> None:
+        self._socket = open_socket(netns)
+        self._socket.setblocking(True)  # the kernel answers within the call
+        self._seq = 0
+        with contextlib.suppress(OSError):  # errors in words need Linux 4.12
+            self._socket.setsockopt(_SOL_NETLINK, _CAP_ACK, 1)
+            self._socket.setsockopt(_SOL_NETLINK, _EXT_ACK, 1)
+
+    def request(self, kind: int, flags: int, /, **fields: Any) -> Iterator[tuple[int, int, bytes]]:
+        """Yield each reply's type, flags and body; `flags` ask for an ack or a dump."""
+        self._seq = self._seq % 0xFFFFFFFF + 1
+        self._socket.send(messages.encode(kind, flags, self._seq, fields))
+        while True:
+            for reply, reply_flags, seq, body in messages.split(self._socket.recv(DATAGRAM_BYTES)):
+                if seq != self._seq:  # left over from a request that was interrupted
+                    continue
+                yield reply, reply_flags, body
+                if reply in (NLMSG_DONE, NLMSG_ERROR):
+                    messages.check_status(reply_flags, body)
+                    return
+
+    def abandon(self) -> None:
+        """Throw away the rest of a dump, which would block the next one."""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self._socket.recv(DATAGRAM_BYTES, _socket.MSG_DONTWAIT)
+
+    def close(self) -> None:
+        self._socket.close()

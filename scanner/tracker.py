@@ -1,0 +1,123 @@
+"""Link messages in, a table of devices and their stamps out. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import takewhile
+
+from scanner.link import Link
+
+
+class Tracker:
+    """The devices that exist, and what became of them since the last scan.
+
+    A rename or a new MAC is one device going and another coming. A device
+    gets a new stamp whenever a link starts to stand for it.
+    """
+
+    def __init__(self, key: str = "name") -> None:
+        self.links: dict[str, Link] = {}
+        self.stamps: dict[str, int] = {}
+        self.current: set[str] = set()  # a set copies faster than it is built
+        self.tick = 0  # advances with every change to the table
+        self.scanned_at = 0
+        self.lost_at = 0
+        self._key = Link._fields.index(key)
+        self._by_index: dict[int, Link] = {}
+        # Links that share a device's key with the one that stands for it.
+        self._shadowed: dict[str, set[int]] = {}
+        # For each device that came or went since the scan: did the scan see it?
+        self._moved: dict[str, bool] = {}
+        self._changed_at: dict[str, int] = {}  # oldest first
+        self._highest = 0
+        self._reuses = 0
+
+    def update(self, ifindex: int, link: Link | None) -> None:
+        """Take one message; `link` is None if it is gone or out of scope."""
+        old = self._by_index.get(ifindex)
+        if link == old:
+            return
+        self.tick += 1
+        was, device = self._device(old), self._device(link)
+        if was is not None and was != device:
+            del self._by_index[ifindex]
+            self._leave(was, ifindex)
+        if link is None or device is None:
+            return
+        self._by_index[ifindex] = link
+        if was != device:
+            self._join(device, link)
+        elif (standing := self.links[device]).ifindex == ifindex:
+            self.links[device] = link
+            if (standing.master, standing.mtu, standing.up) != (link.master, link.mtu, link.up):
+                self._changed_at.pop(device, None)
+                self._changed_at[device] = self.tick
+
+    def replace(self, links: Iterable[Link]) -> None:
+        """Take a whole dump. What happened since the last message is unknown."""
+        dump = {link.ifindex: link for link in links}
+        for ifindex in sorted(self._by_index.keys() - dump.keys()):
+            self.update(ifindex, None)
+        for ifindex in sorted(dump):
+            self.update(ifindex, dump[ifindex])
+        self.tick += 1
+        self.lost_at = self.tick
+
+    def changed_since(self, tick: int) -> set[str]:
+        """Return the devices whose bridge, MTU or up flag changed after `tick`."""
+        at = self._changed_at
+        return set(takewhile(lambda device: at[device] > tick, reversed(at)))
+
+    def has_news(self) -> bool:
+        """Tell whether a scan would differ from the last one."""
+        last_change = next(reversed(self._changed_at.values()), 0)
+        return bool(
+            self._moved
+            or last_change > self.scanned_at
+            or (self.lost_at > self.scanned_at and self.links)
+        )
+
+    def mark_scanned(self) -> None:
+        self.scanned_at = self.tick
+        self._moved = {}
+
+    def _device(self, link: Link | None) -> str | None:
+        return None if link is None else link[self._key]  # type: ignore[return-value]
+
+    def _join(self, device: str, link: Link) -> None:
+        standing = self.links.get(device)
+        if standing is not None:
+            self._shadowed.setdefault(device, set()).add(min(standing.ifindex, link.ifindex))
+        if standing is None or link.ifindex > standing.ifindex:
+            self._incarnate(device, link)
+
+    def _leave(self, device: str, ifindex: int) -> None:
+        shadowed = self._shadowed.get(device)
+        if shadowed:
+            if self.links[device].ifindex == ifindex:
+                ifindex = max(shadowed)
+                self._incarnate(device, self._by_index[ifindex])
+            shadowed.remove(ifindex)
+            if not shadowed:
+                del self._shadowed[device]
+            return
+        del self.links[device], self.stamps[device]
+        self.current.remove(device)
+        self._changed_at.pop(device, None)
+        if not self._moved.setdefault(device, True):
+            del self._moved[device]  # it came and went unseen
+
+    def _incarnate(self, device: str, link: Link) -> None:
+        # An index that is not the highest so far may have been used before.
+        # Salting all of those needs no memory of dead devices.
+        stamp = link.ifindex
+        if stamp > self._highest:
+            self._highest = stamp
+        else:
+            self._reuses += 1
+            stamp += self._reuses << 32
+        self._moved.setdefault(device, device in self.links)
+        self._changed_at.pop(device, None)
+        self.links[device] = link
+        self.stamps[device] = stamp
+        self.current.add(device)

@@ -1,0 +1,76 @@
+"""Sleeping on descriptors and being woken, with or without eventlet."""
+
+from __future__ import annotations
+
+import _socket
+import contextlib
+import importlib
+import select
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+_LONGEST_SLEEP = 86400.0  # poll() takes a C int of milliseconds
+
+
+def unpatched(module: str) -> Any:
+    """Return a standard module as it was before eventlet patched it."""
+    patcher = sys.modules.get("eventlet.patcher")
+    return patcher.original(module) if patcher else importlib.import_module(module)
+
+
+def wait_readable(fds: Sequence[int], timeout: float | None) -> None:
+    """Sleep until one of `fds` is readable, or for at most `timeout` seconds."""
+    if timeout is not None:
+        timeout = max(0.0, min(timeout, _LONGEST_SLEEP))
+    # Eventlet removes poll(); only its select() copes with descriptors past 1023.
+    if not hasattr(select, "poll"):
+        select.select(fds, (), (), timeout)
+        return
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    poller.poll(None if timeout is None else timeout * 1000)
+
+
+class Deadline:
+    """A timeout that several waits share. None never runs out."""
+
+    def __init__(self, timeout: float | None) -> None:
+        if timeout != timeout:
+            raise ValueError("timeout is not a number")
+        self._end = None if timeout is None else time.monotonic() + timeout
+
+    def left(self) -> float | None:
+        if self._end is None:
+            return None
+        return max(0.0, min(self._end - time.monotonic(), 1e9))
+
+
+class Bell:
+    """A descriptor that is readable from `ring` until `clear`.
+
+    It takes no lock, so any thread or signal handler may ring it.
+    """
+
+    def __init__(self) -> None:
+        # Eventlet leaves _socket alone, so these calls never yield.
+        self._out, self._in = _socket.socketpair()
+        self._out.setblocking(False)
+        self._in.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._out.fileno()
+
+    def ring(self) -> None:
+        with contextlib.suppress(OSError):  # already ringing, or closed
+            self._in.send(b"\0")
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._out.recv(65536)
+
+    def close(self) -> None:
+        self._in.close()
+        self._out.close()
