@@ -1,0 +1,152 @@
+"""Brings the MACs found in an appliance together with the MACs expected."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from scanner.devices import DeviceScanner
+from scanner.errors import ConfigError
+from scanner.retry import Clock, RetryLedger, RetryPolicy, check_seconds
+from scanner.text import describe, printable
+
+__all__ = ["HotplugReconciler", "Progress"]
+
+LOG = logging.getLogger(__name__)
+
+_READING = "found"  # the ledger's key for reading the MACs
+
+
+class Progress(NamedTuple):
+    """Where an appliance stands after one call to `reconcile`."""
+
+    missing: set[str]
+    extra: set[str]
+    failed: dict[str, str]  # out of attempts, with the last error
+    next_in: float | None  # call again within this many seconds; None when converged
+
+    @property
+    def converged(self) -> bool:
+        return self.next_in is None
+
+
+class HotplugReconciler:
+    """Serves one appliance. It has no thread and never sleeps.
+
+    :param found: a `DeviceScanner(key="mac")`, or a call that returns the MACs now.
+    :param attach: asks for the device with that MAC; it may show up later.
+    :param detach: asks for its removal.
+    :param appear_timeout: how long either may take before it counts as failed.
+    :param poll_interval: how soon to look again while one is under way.
+    """
+
+    def __init__(
+        self,
+        found: DeviceScanner | Callable[[], Iterable[str]],
+        attach: Callable[[str], object],
+        detach: Callable[[str], object],
+        *,
+        appear_timeout: float = 30.0,
+        poll_interval: float = 1.0,
+        max_attempts: int = RetryPolicy.max_attempts,
+        retry_delay: float = RetryPolicy.retry_delay,
+        cooldown: float = RetryPolicy.cooldown,
+        clock: Clock = time.monotonic,
+    ) -> None:
+        self._found = found.get_all_devices if isinstance(found, DeviceScanner) else found
+        self._calls = {"attach": attach, "detach": detach}
+        self._appear_timeout = check_seconds("appear_timeout", appear_timeout)
+        self._poll_interval = check_seconds("poll_interval", poll_interval, 0.001)
+        self._clock = clock
+        policy = RetryPolicy(max_attempts, retry_delay, cooldown)
+        self._ledger: RetryLedger[tuple[str, str]] = RetryLedger(policy, clock)
+        self._under_way: dict[tuple[str, str], float] = {}  # job -> deadline
+        self._last_found: set[str] = set()
+
+    def reconcile(self, expected: Iterable[str]) -> Progress:
+        """Make the calls that are due, at most one for each MAC, and return at once."""
+        wanted = _macs([expected] if isinstance(expected, str) else expected)
+        if self._read() and [job for job in self._jobs(wanted) if self._advance(job)]:
+            self._read()  # a call may have worked on the spot
+        waits = [self._wait_for(job) for job in self._jobs(wanted)]
+        if (_READING, _READING) in self._ledger.failures:
+            waits = [self._ledger.wait_for((_READING, _READING))]
+        return Progress(
+            missing=wanted - self._last_found,
+            extra=self._last_found - wanted,
+            failed={mac: error for (_, mac), error in self._ledger.parked().items()},
+            next_in=min(waits, default=None),
+        )
+
+    def retry_now(self) -> None:
+        """Let the next `reconcile` try everything that failed, once."""
+        self._ledger.expedite()
+
+    def _read(self) -> bool:
+        job = _READING, _READING
+        if self._ledger.wait_for(job):
+            return False
+        try:
+            # A tunnel's address is no MAC, and nobody can hot-plug it.
+            self._last_found = {mac for mac in map(_mac, self._found()) if mac}
+        except Exception as error:
+            self._fail(job, describe(error))
+            return False
+        self._ledger.forget(job)
+        return True
+
+    def _jobs(self, wanted: set[str]) -> list[tuple[str, str]]:
+        """Return what is left to do, and forget what is done or no longer wanted."""
+        # Detaching comes first, as it may free the slot that an attach needs.
+        jobs = [("detach", mac) for mac in sorted(self._last_found - wanted)]
+        jobs += [("attach", mac) for mac in sorted(wanted - self._last_found)]
+        for job in {*self._ledger.failures, *self._under_way} - {*jobs, (_READING, _READING)}:
+            self._ledger.forget(job)
+            self._under_way.pop(job, None)
+        return jobs
+
+    def _advance(self, job: tuple[str, str]) -> bool:
+        """Tell whether a call was made for `job` and returned."""
+        verb, mac = job
+        if job in self._under_way:
+            if self._clock() >= self._under_way[job]:
+                del self._under_way[job]
+                outcome = "show up" if verb == "attach" else "go"
+                self._fail(job, f"the device did not {outcome} in {self._appear_timeout:g} s")
+            return False
+        if self._ledger.wait_for(job):
+            return False
+        try:
+            self._calls[verb](mac)
+        except Exception as error:
+            self._fail(job, describe(error))
+            return False
+        self._under_way[job] = self._clock() + self._appear_timeout
+        return True
+
+    def _wait_for(self, job: tuple[str, str]) -> float:
+        if job in self._under_way:
+            return max(0.0, min(self._under_way[job] - self._clock(), self._poll_interval))
+        return self._ledger.wait_for(job)
+
+    def _fail(self, job: tuple[str, str], error: str) -> None:
+        if self._ledger.fail(job, error):
+            what = "read the MACs" if job[0] == _READING else " ".join(job)
+            LOG.error("Cannot %s; next in %g s: %s", what, self._ledger.policy.cooldown, error)
+
+
+def _mac(text: str) -> str | None:
+    digits = re.sub(r"[-:.]", "", str(text).strip().lower())
+    return bytes.fromhex(digits).hex(":") if re.fullmatch("[0-9a-f]{12}", digits) else None
+
+
+def _macs(texts: Iterable[str]) -> set[str]:
+    macs = set()
+    for text in texts:
+        if (mac := _mac(text)) is None:
+            raise ConfigError(f'"{printable(text)}" is not a MAC address')
+        macs.add(mac)
+    return macs
