@@ -1,0 +1,319 @@
+"""`Agent`: the loop and its parts behind one object."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from scanner.agent.bindings import Bindings
+from scanner.agent.control import ControlServer, Message
+from scanner.agent.delivery import Delivery, Subscriber
+from scanner.agent.loop import Loop
+from scanner.agent.port import BRIDGE_PREFIX, DEVICE_PREFIX, Port
+from scanner.agent.portsfile import Follower, PortsFile
+from scanner.agent.reconciler import Reconciler
+from scanner.agent.status import port_rows
+from scanner.agent.store import Store
+from scanner.agent.wiring import BridgeWiring, Wiring
+from scanner.devices import DeviceScanner, check_prefixes
+from scanner.diff import DeviceInfo
+from scanner.errors import ConfigError, ScannerError
+from scanner.netlink.channel import ifindex_space
+from scanner.netlink.namespace import Netns
+from scanner.notify.event import Event, Sink
+from scanner.notify.waiter import Waiter
+from scanner.retry import RetryPolicy, check_seconds
+from scanner.text import printable
+from scanner.wakeup import Deadline
+
+LOG = logging.getLogger(__name__)
+
+ATTACH_GRACE = 5.0
+LEAST_PATIENCE = 5.0  # for the loop to catch up, however short a waiter's timeout
+_LAST_DELIVERY = 1.0  # how long a stop waits for sinks
+
+
+def check_covers_ports(prefixes: tuple[str, ...] | None) -> None:
+    if prefixes and not any(DEVICE_PREFIX.startswith(p[: len(DEVICE_PREFIX)]) for p in prefixes):
+        raise ConfigError(
+            f'prefixes must take "{DEVICE_PREFIX}", which starts every port\'s device'
+        )
+
+
+class Agent:
+    """Turns scans into plugged, unplugged and failed events, and wires ports.
+
+    :param ports: None only observes: a device is plugged while it exists.
+        Otherwise a `PortsFile`, or the ports that are bound to begin with.
+    :param wiring: what to do to links; the default is `BridgeWiring`.
+    :param state_file: the SQLite file that carries the agent across restarts.
+    :param on_scan: called on the loop's thread with each scan that has news.
+
+    The other arguments are those of `DeviceScanner` and of `tune`. Any thread
+    may call any method. An agent runs once.
+    """
+
+    def __init__(
+        self,
+        *,
+        prefixes: Iterable[str] | None = (DEVICE_PREFIX,),
+        netns: Netns = None,
+        receive_buffer: int | None = None,
+        ports: PortsFile | Iterable[Port] | None = None,
+        wiring: Wiring | None = None,
+        state_file: str | os.PathLike[str] | None = None,
+        attach_grace: float = ATTACH_GRACE,
+        max_attempts: int = RetryPolicy.max_attempts,
+        retry_delay: float = RetryPolicy.retry_delay,
+        cooldown: float = RetryPolicy.cooldown,
+        on_scan: Callable[[DeviceInfo], object] | None = None,
+    ) -> None:
+        names, managed = check_prefixes(prefixes), ports is not None
+        if wiring is not None and not managed:
+            raise ConfigError("wiring needs ports; pass ports=[] to bind them later")
+        if managed:
+            check_covers_ports(names)
+            names = names and (*names, BRIDGE_PREFIX)
+        path = None if state_file is None else Path(state_file).resolve()
+        self.notices: dict[str, str] = {}  # its owner's own errors, for `status`
+        self._thread: threading.Thread | None = None
+        self._finished = threading.Event()
+        self._once = threading.Lock()
+        self._closed = False
+        self._committing = threading.Lock()
+        self._freeing = threading.Lock()
+        with contextlib.ExitStack() as parts:
+
+            def own(part: Any) -> Any:
+                parts.callback(part.close)
+                return part
+
+            self._devices: DeviceScanner = own(DeviceScanner(names, "name", netns, receive_buffer))
+            store: Store = own(Store(path, ifindex_space(netns)))
+            self._store = store
+            self._delivery: Delivery = own(Delivery(store))
+            self._bindings = Bindings(managed, store.states)
+            if wiring is None:
+                wiring = own(BridgeWiring(netns)) if managed else Wiring()
+            self._reconciler = Reconciler(self._devices, self._bindings, wiring, store)
+            self._loop: Loop = own(
+                Loop(self._devices, self._bindings, self._reconciler, self._commit, on_scan)
+            )
+            self._file: Follower = own(
+                Follower(self._replace_ports, lambda: len(self._bindings.ports()))
+            )
+            plugged = [(d, s.port and s.port.id) for d, s in store.states.items() if s.plugged]
+            self.waiter = Waiter(
+                (name for pair in plugged for name in pair if name), self._catch_up
+            )
+            self.tune(
+                attach_grace=attach_grace,
+                max_attempts=max_attempts,
+                retry_delay=retry_delay,
+                cooldown=cooldown,
+            )
+            if ports is not None:
+                self.set_ports(ports)
+            if path is not None:
+                own(ControlServer(path, self._answer))
+            self._parts = parts.pop_all()
+
+    def __enter__(self) -> Agent:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self) -> None:
+        """Run the loop on this thread until `stop`."""
+        self._claim(threading.current_thread())
+        self._run()
+
+    def start(self) -> None:
+        """Run the loop on a new thread, and return once it has seen to what exists."""
+        thread = threading.Thread(target=self._run, name="l2-scanner-loop", daemon=True)
+        self._claim(thread)
+        thread.start()
+        self._loop.catch_up(None)
+
+    def stop(self) -> None:
+        """Ask the loop to end, leaving every link as it is. Safe in a signal handler."""
+        self._loop.stop()
+
+    def close(self) -> None:
+        """Stop, give sinks a moment to catch up, and free everything."""
+        self.stop()
+        if self._once.acquire(blocking=False):  # it never ran
+            self._finish()
+        self._closed = True
+        if self._finished.is_set() or (
+            self._thread is not threading.current_thread()
+            and self._finished.wait(_LAST_DELIVERY + 2)
+        ):
+            self._free()  # otherwise the loop does, when it gets out of its call
+
+    def subscribe(
+        self, callback: Callable[[Event], object], name: str | None = None
+    ) -> Callable[[], None]:
+        """Call `callback` with each event from now on; return the call that ends this.
+
+        It runs on a thread of its own. With a `name` it goes on after a
+        restart where it left off.
+        """
+        subscriber = Subscriber(callback)
+        remove = self.add_sink(subscriber, name)
+
+        def unsubscribe() -> None:
+            remove()
+            subscriber.cancelled = True
+
+        return unsubscribe
+
+    def add_sink(self, sink: Sink, name: str | None = None) -> Callable[[], None]:
+        """Like `subscribe`, for a `Sink`. The agent closes it in the end."""
+        self._require_open()
+        return self._delivery.add(sink, name)
+
+    def bind(self, port: Port) -> None:
+        """Bind `port` to this host, or give a bound one new settings."""
+        self._require_own_ports()
+        self._bindings.bind(port)
+        self._loop.wake()
+
+    def unbind(self, port_id: str) -> None:
+        """Report the port unplugged, and leave its link as it is."""
+        self._require_own_ports()
+        self._bindings.unbind(port_id)
+        self._loop.wake()
+
+    def set_ports(self, ports: PortsFile | Iterable[Port]) -> None:
+        """Make `ports` the only bound ones, or follow a file from now on."""
+        self._require_managed()
+        if isinstance(ports, (str, os.PathLike)):
+            raise TypeError("a path is not a list of ports; pass PortsFile(path)")
+        if isinstance(ports, PortsFile):
+            self._file.follow(ports)
+        else:
+            self._file.follow(None)
+            self._replace_ports(ports)
+
+    def tune(self, *, attach_grace: float | None = None, **retries: Any) -> None:
+        """Change `attach_grace`, `max_attempts`, `retry_delay` or `cooldown`."""
+        policy = dataclasses.replace(self._reconciler.ledger.policy, **retries)
+        if attach_grace is not None:
+            self._reconciler.attach_grace = check_seconds("attach_grace", attach_grace)
+        self._reconciler.ledger.policy = policy
+
+    def retry_now(self) -> None:
+        """Try every failing port once, without waiting for its turn."""
+        self._loop.retry_requested = True
+        self._loop.wake()
+
+    def flush(self, timeout: float | None = None, sinks: bool = True) -> bool:
+        """Wait until all that happened so far has been acted on, and the sinks have it.
+
+        Holds and retries that are not yet due are not waited for.
+        """
+        deadline = Deadline(timeout)
+        if self._thread is not threading.current_thread():
+            self._file.poll()
+            if not self._loop.catch_up(deadline.left()):
+                return False
+        return not sinks or (self._delivery.drain(deadline.left()) and not self._store.unsaved)
+
+    def status(self) -> dict[str, Any]:
+        """Return what `l2-scanner status --json` prints."""
+        store, failures = self._store, self._reconciler.ledger.failures.copy()
+        errors = [self._file.error, store.error, *self.notices.copy().values()]
+        rows = port_rows(store.states.copy(), self._bindings.ports(), failures, time.monotonic())
+        return {
+            "running": not self._finished.is_set(),
+            "pid": os.getpid(),
+            "seq": store.head,
+            "unsaved_events": store.unsaved,
+            "errors": [error for error in errors if error],
+            "scanner": dataclasses.asdict(self._devices.stats),
+            "sinks": self._delivery.status(),
+            "ports": rows,
+        }
+
+    def _claim(self, thread: threading.Thread) -> None:
+        self._require_open()
+        if not self._once.acquire(blocking=False):
+            raise ScannerError("an agent runs only once")
+        self._thread = thread
+
+    def _run(self) -> None:
+        try:
+            self._loop.run()
+        finally:
+            self._commit(last=True)
+            self._delivery.drain(_LAST_DELIVERY)
+            self._finish()
+            if self._closed:
+                self._free()
+
+    def _finish(self) -> None:
+        self.waiter.close("the agent has stopped")
+        self._finished.set()
+
+    def _commit(self, last: bool = False) -> float | None:
+        store = self._store
+        with self._committing:
+            # Without a file, no later reader can want what every sink has had.
+            events = store.commit(None if store.path else self._delivery.slowest(), force=last)
+            for event in events:
+                self.waiter.notify(event)
+        if events:
+            self._delivery.announce()
+        for event in events:
+            LOG.info("%s %s (%s)", printable(event.device), event.event, event.reason)
+        return store.retry_at
+
+    def _catch_up(self, timeout: float | None) -> None:
+        """Make sure that a waiter who registers next cannot take old news for new."""
+        patience = None if timeout is None else max(timeout, LEAST_PATIENCE)
+        if self._thread is not None and not self.flush(patience, sinks=False):
+            raise ScannerError("the agent has stopped, or is too busy to take a waiter")
+        if error := self._store.error:
+            raise ScannerError(f"the agent is holding back its events: {error}")
+
+    def _answer(self, question: Message) -> Message:
+        if question["ask"] == "status":
+            return self.status()
+        if question["ask"] == "position":
+            self._loop.catch_up(question["timeout"])  # it may not be running yet
+            self._catch_up(question["timeout"])
+            with self._committing:
+                return {"seq": self._store.head, "plugged": sorted(self.waiter.plugged)}
+        self._delivery.await_events(question["after"], question["timeout"])
+        return {"events": [vars(event) for event in self._store.read(question["after"])]}
+
+    def _free(self) -> None:
+        with self._freeing:
+            self._parts.close()
+
+    def _replace_ports(self, ports: Iterable[Port]) -> None:
+        self._bindings.replace(ports)
+        self._loop.wake()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ScannerError("the agent is closed")
+
+    def _require_managed(self) -> None:
+        self._require_open()
+        if not self._bindings.managed:
+            raise ScannerError("this agent only observes; make it with ports=[] to bind ports")
+
+    def _require_own_ports(self) -> None:
+        self._require_managed()
+        if self._file.file is not None:
+            raise ScannerError("this agent's ports come from its ports file")

@@ -1,0 +1,186 @@
+"""What to report and do about one device. Facts in, values out; no I/O."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+from scanner.agent.port import Port
+from scanner.agent.wiring import Fit
+from scanner.link import Link
+from scanner.notify.event import FAILED, PLUGGED, UNPLUGGED
+
+# Every delete first looks like drift, so drift waits this long for the delete.
+DRIFT_HOLD = 0.1
+
+
+class State(NamedTuple):
+    """What the agent remembers of one device name."""
+
+    bound: bool = False  # always true where the agent only observes
+    port: Port | None = None
+    stamp: int | None = None
+    ifindex: int | None = None
+    plugged: bool = False  # as last reported
+    owed: str | None = None  # the reason that the next plugged will give
+    attached: bool = False  # this incarnation has been on a bridge
+    wired: Port | None = None  # given to the wiring, and not yet taken back
+    failed: bool = False  # reported for this incarnation and these settings
+    # These three are not stored.
+    applied: bool = False  # the wiring has done this incarnation and these settings
+    cut_at: float | None = None
+    loose_at: float | None = None
+
+
+class Facts(NamedTuple):
+    """What is true of that name now."""
+
+    bound: bool
+    port: Port | None
+    link: Link | None
+    stamp: int | None
+    fit: Fit = Fit.WIRED
+    first_start: bool = False
+    outlived_loss: bool = False
+    now: float = 0.0
+
+
+class Note(NamedTuple):
+    """An event, before the journal numbers it."""
+
+    event: str
+    reason: str
+    port: Port | None
+    ifindex: int | None
+
+
+class Action(enum.Enum):
+    NONE = enum.auto()
+    PREPARE = enum.auto()
+    WIRE = enum.auto()
+    UNWIRE = enum.auto()
+
+
+class Plan(NamedTuple):
+    state: State
+    notes: list[Note]
+    action: Action = Action.NONE
+    look_again_at: float | None = None
+
+
+def _binding(of: State | Facts) -> object:
+    # A port that passes to another server is a new binding: that server waits.
+    return (of.port.id, of.port.server_id) if of.port else of.bound
+
+
+def _admin_up(of: State | Facts) -> bool:
+    return of.port is None or of.port.admin_state_up
+
+
+# The first row that fits gives the reason of an unplugged, and of the next plugged.
+_TRANSITIONS: tuple[tuple[Callable[[State, Facts], bool], str | None, str | None], ...] = (
+    (lambda was, now: now.stamp is None, "removed", None),
+    (lambda was, now: was.stamp is None and now.first_start, None, "present"),
+    (lambda was, now: was.stamp is None, None, "added"),
+    (lambda was, now: was.stamp != now.stamp, "replugged", "replugged"),
+    (lambda was, now: _binding(was) != _binding(now), "unbound", "bound"),
+    (lambda was, now: _admin_up(was) != _admin_up(now), "admin", "admin"),
+    (lambda was, now: was.plugged and now.outlived_loss, None, "resync"),
+)
+
+
+def is_new_problem(was: State, now: Facts) -> bool:
+    """Tell whether past failures say nothing about this incarnation and these settings."""
+    return was.stamp != now.stamp or was.port != now.port
+
+
+def decide(was: State, now: Facts, attach_grace: float) -> Plan:
+    """Return the new state, what to report at once, and what to try."""
+    state, notes = _notice(was, now)
+    port, link = now.port, now.link
+    if state.wired and (link is None or port is None or port.id != state.wired.id):
+        return Plan(state, notes, Action.UNWIRE)
+    if port is None:
+        return _report_plugged(Plan(state, notes)) if now.bound and link else Plan(state, notes)
+    if link is None:
+        return Plan(state, notes, Action.PREPARE if port.is_compute else Action.NONE)
+
+    # New settings that call for another bridge are not drift.
+    if now.fit is Fit.CUT and state.plugged and was.port == port:
+        cut_at = now.now if state.cut_at is None else state.cut_at
+        if now.now < cut_at + DRIFT_HOLD:
+            return Plan(state._replace(cut_at=cut_at), notes, Action.NONE, cut_at + DRIFT_HOLD)
+        notes.append(Note(UNPLUGGED, "drift", port, state.ifindex))
+        state = state._replace(plugged=False, owed="drift")
+    state = state._replace(cut_at=None)
+
+    # libvirt fails if somebody else attaches its tap first.
+    if now.fit is Fit.CUT and port.is_compute and not state.attached:
+        loose_at = now.now if state.loose_at is None else state.loose_at
+        state = state._replace(loose_at=loose_at)
+        if now.now < loose_at + attach_grace:
+            return Plan(state, notes, Action.PREPARE, loose_at + attach_grace)
+
+    if state.applied and now.fit is Fit.WIRED:
+        return _report_plugged(Plan(state, notes))
+    return Plan(state._replace(applied=False), notes, Action.WIRE)
+
+
+def succeeded(plan: Plan) -> Plan:
+    """Return `plan` as it stands once its action has worked."""
+    state = plan.state._replace(failed=False)
+    if plan.action is Action.WIRE:
+        state = state._replace(wired=state.port, applied=True, attached=True, loose_at=None)
+        return _report_plugged(plan._replace(state=state))
+    if plan.action is Action.UNWIRE:  # there may be a next port to wire
+        return plan._replace(state=state._replace(wired=None), look_again_at=0.0)
+    return plan._replace(state=state)
+
+
+def failed(plan: Plan, error: str, parked: bool) -> Plan:
+    """Return `plan` as it stands once its action has failed."""
+    state = plan.state
+    if plan.action is Action.WIRE:  # half a wiring needs cleaning up too
+        state = state._replace(wired=state.port)
+    if not parked or state.failed:
+        return plan._replace(state=state)
+    port = state.wired if plan.action is Action.UNWIRE else state.port
+    note = Note(FAILED, error, port, state.ifindex)
+    return plan._replace(state=state._replace(failed=True), notes=[*plan.notes, note])
+
+
+def _notice(was: State, now: Facts) -> tuple[State, list[Note]]:
+    notes = []
+    plugged, owed = was.plugged, was.owed
+    for fits, unplug_reason, plug_reason in _TRANSITIONS:
+        if fits(was, now):
+            if plugged and unplug_reason:
+                notes.append(Note(UNPLUGGED, unplug_reason, was.port, was.ifindex))
+                plugged = False
+            owed = plug_reason
+            break
+    same_life, same_problem = was.stamp == now.stamp, not is_new_problem(was, now)
+    state = State(
+        bound=now.bound,
+        port=now.port,
+        stamp=now.stamp,
+        ifindex=now.link.ifindex if now.link else None,
+        plugged=plugged,
+        owed=owed,
+        attached=(same_life and was.attached) or bool(now.link and now.link.master),
+        wired=was.wired,
+        failed=same_problem and was.failed,
+        applied=same_problem and was.applied and not now.outlived_loss,
+        cut_at=was.cut_at if same_life else None,
+        loose_at=was.loose_at if same_life and now.port else None,
+    )
+    return state, notes
+
+
+def _report_plugged(plan: Plan) -> Plan:
+    state = plan.state
+    if state.owed is None or not _admin_up(state):
+        return plan
+    note = Note(PLUGGED, state.owed, state.port, state.ifindex)
+    return plan._replace(state=state._replace(plugged=True, owed=None), notes=[*plan.notes, note])

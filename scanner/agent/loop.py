@@ -1,0 +1,127 @@
+"""The one loop: wait, settle, scan, reconcile, commit, announce."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from scanner.agent.bindings import Bindings
+from scanner.agent.reconciler import Reconciler
+from scanner.devices import DeviceScanner
+from scanner.diff import DeviceInfo
+from scanner.text import listing
+from scanner.wakeup import Bell, wait_readable
+
+LOG = logging.getLogger(__name__)
+
+_QUIET, _LONGEST_SETTLE = 0.001, 0.02
+# Work is cut into slices, so that a burst's first ports do not wait for its
+# last, and retries get the smaller one, so that they never crowd out news.
+_NEWS_SLICE, _RETRY_SLICE = 0.01, 0.001
+
+
+class Loop:
+    """Runs on one thread; other threads only `wake`, `stop` and `catch_up`."""
+
+    def __init__(
+        self,
+        devices: DeviceScanner,
+        bindings: Bindings,
+        reconciler: Reconciler,
+        commit: Callable[[], float | None],
+        on_scan: Callable[[DeviceInfo], object] | None,
+    ) -> None:
+        """`commit` returns the time at which it wants to be called again, if any."""
+        self.retry_requested = False
+        self._devices = devices
+        self._bindings = bindings
+        self._reconciler = reconciler
+        self._commit = commit
+        self._on_scan = on_scan
+        self._bell = Bell()
+        self._stopping = False
+        self._over = False
+        self._asked: collections.deque[threading.Event] = collections.deque()
+        self._promised: collections.deque[tuple[int, threading.Event]] = collections.deque()
+
+    def run(self) -> None:
+        try:
+            fds = [self._devices.fileno(), self._bell.fileno()]
+            while not self._stopping:
+                wake_at = self._pass()
+                if not self._reconciler.queue and not self._stopping:
+                    wait_readable(fds, None if wake_at is None else wake_at - time.monotonic())
+                    self._settle()
+        finally:
+            self._over = True
+            for done in [*self._asked.copy(), *(done for _, done in self._promised)]:
+                done.set()
+
+    def wake(self) -> None:
+        self._bell.ring()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wake()
+
+    def catch_up(self, timeout: float | None) -> bool:
+        """Wait until all that happened before this call has been acted on."""
+        done = threading.Event()
+        self._asked.append(done)
+        self.wake()
+        return not self._over and done.wait(timeout) and not self._over
+
+    def close(self) -> None:
+        self._bell.close()
+
+    def _pass(self) -> float | None:
+        reconciler = self._reconciler
+        self._bell.clear()
+        asked = [self._asked.popleft() for _ in range(len(self._asked))]
+        try:
+            if self.retry_requested:
+                self.retry_requested = False
+                reconciler.retry_now()
+            # Bindings first: whoever binds a port may have just made its device.
+            reconciler.enqueue(self._bindings.take_touched())
+            self._scan()
+        finally:
+            place = reconciler.taken + len(reconciler.queue)
+            self._promised.extend((place, done) for done in asked)
+        reconciler.work_queue(_NEWS_SLICE)
+        commit_at = self._commit()
+        due = reconciler.next_timer()
+        if due is not None and due <= time.monotonic():
+            self._scan()  # timers must see what the queue's work just did
+            reconciler.work_timers(_RETRY_SLICE)
+            commit_at = self._commit()
+        while self._promised and self._promised[0][0] <= reconciler.taken:
+            self._promised.popleft()[1].set()
+        return min((t for t in (commit_at, reconciler.next_timer()) if t is not None), default=None)
+
+    def _scan(self) -> None:
+        if self._reconciler.info is not None and not self._devices.wait(0):
+            return
+        info = self._reconciler.scan()
+        if LOG.isEnabledFor(logging.DEBUG):
+            sets = info["added"], info["updated"], info["removed"], info.changed
+            LOG.debug(
+                "Scan: added [%s] updated [%s] removed [%s] changed [%s]", *map(listing, sets)
+            )
+        if self._on_scan is not None:
+            try:
+                self._on_scan(info)
+            except Exception:
+                LOG.exception("on_scan raised")
+
+    def _settle(self) -> None:
+        """Let a burst end, so that one tap's several messages make one pass."""
+        end, seen = time.monotonic() + _LONGEST_SETTLE, None
+        while self._devices.wait(0) and seen != self._devices.stats.events:
+            seen = self._devices.stats.events
+            if time.monotonic() >= end:
+                return
+            time.sleep(_QUIET)

@@ -1,0 +1,95 @@
+"""A ports file, read again whenever it changes."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from scanner.agent.port import Port
+from scanner.agent.portsjson import parse_ports
+from scanner.errors import ConfigError
+from scanner.textfile import read_text
+
+LOG = logging.getLogger(__name__)
+
+MAX_BYTES = 256 << 20
+POLL_SECONDS = 0.25
+_CLOCK_GRAIN = 0.05
+
+
+class PortsFile:
+    """Neutron's JSON for ports. With `host`, only the ports bound to it count."""
+
+    def __init__(self, path: str | os.PathLike[str], host: str | None = None) -> None:
+        self.path = os.path.abspath(path)
+        self.host = host
+
+    def read(self) -> list[Port]:
+        """Return the bound ports, or raise an error that gives file, line and cause."""
+        return parse_ports(read_text(self.path, MAX_BYTES), self.path, self.host)
+
+
+class Follower:
+    """Hands each good version of a file to `apply`; a bad one changes nothing.
+
+    It polls, which also sees a swapped symlink, a late mount and NFS.
+    """
+
+    def __init__(self, apply: Callable[[list[Port]], None], count: Callable[[], int]) -> None:
+        self.file: PortsFile | None = None
+        self.error: str | None = None
+        self._apply = apply
+        self._count = count
+        self._seen: object = None
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def follow(self, file: PortsFile | None) -> None:
+        with self._lock:
+            self.file, self.error, self._seen = file, None, None
+        self.poll()
+        if file is not None and self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="l2-scanner-ports", daemon=True)
+            self._thread.start()
+
+    def poll(self) -> None:
+        with self._lock:
+            if self.file is None:
+                return
+            try:
+                status = os.stat(self.file.path)
+                seen: object = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+                # A second write within one tick of the file's clock would look the same.
+                recent = abs(time.time() - status.st_ctime) < _CLOCK_GRAIN
+            except OSError as error:
+                seen, recent = error.errno, False
+            if seen != self._seen:
+                self._seen = None if recent else seen
+                self._load(self.file)
+
+    def close(self) -> None:
+        self._stopping.set()
+
+    def _load(self, file: PortsFile) -> None:
+        try:
+            self._apply(file.read())
+        except ConfigError as error:
+            message = f"{error}; keeping the {self._count()} ports read before"
+            if message != self.error:
+                LOG.error("%s", message)
+            self.error = message
+        else:
+            if self.error:
+                LOG.warning("The ports file is good again, with %d ports", self._count())
+            self.error = None
+
+    def _run(self) -> None:
+        while not self._stopping.wait(POLL_SECONDS):
+            try:
+                self.poll()
+            except Exception:
+                LOG.exception("Cannot read the ports file")

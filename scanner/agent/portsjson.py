@@ -1,0 +1,165 @@
+"""The text of a ports file in, ports out. No I/O."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from scanner.agent.port import Port, check_no_clash
+from scanner.errors import ConfigError
+from scanner.textfile import problem
+
+MAX_PORTS = 250_000
+
+_HOST = "binding:host_id"
+_FIELDS = ("id", "network_id", "device_id", "device_owner", "admin_state_up", "mtu", _HOST)
+# The second spelling is the one that `openstack port show -f json` prints.
+_SPELLINGS = {re.sub("[_:]", "", field): field for field in (*_FIELDS, "ports")}
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "up", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "down", "0"), False),
+}
+_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
+_COMMENTS = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)|[\xa0\u200b]", re.DOTALL)
+_SLIPS = re.compile(_STRING + r"|,(?=\s*[\]}])|\b(?:True|TRUE|False|FALSE|None|NULL|Null)\b")
+_BRACKETS = re.compile(_STRING + r"|[\[\]{},]")
+
+
+class _Twice:
+    """The value of a key that one object gives twice, differently."""
+
+
+def parse_ports(text: str, source: object, host: str | None = None) -> list[Port]:
+    """Return the ports that are bound to `host`, or all of them if it is None."""
+    text, document = _load(text, source)
+    entries = document.get("ports") if isinstance(document, dict) else document
+    if not isinstance(entries, list):
+        raise problem(source, 1, 'expected one {"ports": [...]} or a list of ports')
+    if len(entries) > MAX_PORTS:
+        raise problem(source, None, f"more than the limit of {MAX_PORTS:,} ports")
+    ports: dict[str, Port] = {}
+    seen: dict[str, tuple[Port, bool]] = {}
+    for number, entry in enumerate(entries, 1):
+        try:
+            port, bound = _port(entry, host)
+            if seen.setdefault(port.id, (port, bound)) != (port, bound):
+                raise ConfigError(f"repeats the id {port.id} with other values")
+        except ConfigError as error:
+            joint = ": " if str(error).startswith('"') else " "
+            raise problem(source, _line(text, number), f"port {number}{joint}{error}") from None
+        if bound:
+            try:
+                check_no_clash(port, ports.get(port.device))
+            except ConfigError as error:
+                raise problem(source, _line(text, number), str(error)) from None
+            ports[port.device] = port
+    if host and entries and not any(_HOST in entry for entry in entries):
+        # Taken at its word, this file would unbind every port.
+        raise problem(source, _line(text, 1), f'host is set, but no port has "{_HOST}"')
+    return list(ports.values())
+
+
+def _load(text: str, source: object) -> tuple[str, Any]:
+    try:
+        try:
+            return text, json.loads(text, object_pairs_hook=_object)
+        except json.JSONDecodeError:
+            text = _SLIPS.sub(_mend, _COMMENTS.sub(_mend, text))
+            if not text.strip():
+                raise problem(source, 1, "empty; write [] to bind no port") from None
+            return text, json.loads(text, object_pairs_hook=_object)
+    except json.JSONDecodeError as error:
+        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cause = "the JSON ends early; is it half written?" if cut else f"not JSON: {error.msg}"
+        raise problem(source, error.lineno, f"{cause} (column {error.colno})") from None
+    except ConfigError:
+        raise
+    except (RecursionError, ValueError):
+        raise problem(source, None, "nested too deeply, or a number is too long") from None
+
+
+def _mend(match: re.Match[str]) -> str:
+    """Blank a comment or a last comma, and fix a literal, keeping every position."""
+    token = match.group()
+    if token[0] == '"':
+        return token
+    if token.isalpha():
+        return token.lower().replace("none", "null")
+    return re.sub(r"[^\n]", " ", token)
+
+
+@functools.lru_cache(maxsize=1024)
+def _field(key: str) -> str | None:
+    """Return the field that `key` spells, "?field" for a near miss, or None."""
+    plain = re.sub(r"[\s_:-]", "", key[:64].lower())
+    if plain in _SPELLINGS:
+        return _SPELLINGS[plain]
+    # Ignoring a misspelled admin_state_up would let traffic through in silence.
+    close = difflib.get_close_matches(plain, _SPELLINGS, 1, 0.88)
+    return f"?{_SPELLINGS[close[0]]}" if close else None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    # Other fields are dropped here, so that a large file is never held whole.
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        field = _field(key)
+        if field is None:
+            continue
+        if field[0] == "?":
+            fields[field] = key
+            continue
+        value = value.strip() if isinstance(value, str) else value
+        if fields.setdefault(field, value) != value:
+            fields[field] = _Twice
+    return fields
+
+
+def _port(entry: Any, host: str | None) -> tuple[Port, bool]:
+    if not isinstance(entry, dict):
+        raise ConfigError("is not a JSON object")
+    for field in _FIELDS:
+        if entry.get(field) is _Twice:
+            raise ConfigError(f'gives "{field}" twice')
+        if field not in entry and f"?{field}" in entry:
+            raise ConfigError(f'has "{entry[f"?{field}"][:64]}"; did you mean "{field}"?')
+    values = {field: entry[field] for field in _FIELDS if entry.get(field) not in (None, "")}
+    for field in ("id", "network_id"):
+        if field not in values:
+            raise ConfigError(f'has no "{field}"')
+    if "admin_state_up" in entry:
+        state = entry["admin_state_up"]
+        values["admin_state_up"] = _BOOLEANS.get(str(state).lower(), state)
+    if match := re.fullmatch(r"([0-9]{1,10})(\.0*)?", str(values.get("mtu"))):
+        values["mtu"] = int(match[1]) or None  # Neutron's 0 means "not known"
+    bound_to = values.pop(_HOST, "")
+    return Port(**values), not host or str(bound_to).lower() == host.strip().lower()
+
+
+def _line(text: str, number: int) -> int | None:
+    """Return the line on which port `number` starts. Slow, so only for errors."""
+    for count, at in enumerate(_entry_offsets(text), 1):
+        if count == number:
+            start = len(text) - len(text[at:].lstrip())
+            return text.count("\n", 0, start) + 1
+    return None
+
+
+def _entry_offsets(text: str) -> Iterator[int]:
+    depth, list_depth = 0, None
+    key = '"ports"' if text.lstrip().startswith("[") else ""
+    for match in _BRACKETS.finditer(text):
+        token = match.group()
+        if token[0] == '"':
+            key = token
+            continue
+        depth += (token in "[{") - (token in "]}")
+        if list_depth is None and token == "[" and depth <= 2 and _field(key[1:-1]) == "ports":
+            list_depth = depth
+            yield match.end()
+        elif token == "," and depth == list_depth:
+            yield match.end()

@@ -1,0 +1,158 @@
+"""The state file on disk: its format, its lock, and the checks before it is used."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sqlite3
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scanner.agent.decide import State
+from scanner.agent.port import Port
+from scanner.errors import ScannerError
+from scanner.text import describe, printable
+
+FORMAT_VERSION = 1
+APPLICATION_ID = 0x4C325343  # "L2SC"
+
+# Names and bodies are JSON, since a link's name need not be UTF-8.
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE ports (device TEXT PRIMARY KEY, state TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE journal (seq INTEGER PRIMARY KEY, event TEXT NOT NULL);
+CREATE TABLE sinks (name TEXT PRIMARY KEY, seq INTEGER NOT NULL) WITHOUT ROWID;
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+_STALE = -1  # a stamp that no live device has
+
+
+class Contents(NamedTuple):
+    states: dict[str, State]
+    cursors: dict[str, int]
+    head: int  # the last seq
+    space: str | None  # the boot and namespace of the ifindexes; None if never used
+
+
+def encode_state(state: State) -> str:
+    return json.dumps(
+        {
+            "bound": state.bound,
+            "port": state.port and vars(state.port),
+            "ifindex": state.ifindex,
+            "stale": state.stamp == _STALE,
+            "plugged": state.plugged,
+            "owed": state.owed,
+            "attached": state.attached,
+            "wired": state.wired and (state.wired == state.port or vars(state.wired)),
+            "failed": state.failed,
+        }
+    )
+
+
+def outdated(state: State) -> State:
+    """Return `state` as it stands after a reboot: whatever exists is a new incarnation."""
+    return state._replace(stamp=None if state.stamp is None else _STALE, failed=False)
+
+
+def _decode_state(text: str) -> State:
+    row: dict[str, Any] = json.loads(text)
+    port = row["port"] and Port(**row["port"])
+    return State(
+        bound=row["bound"],
+        port=port,
+        # A scanner's first stamps are the bare ifindexes.
+        stamp=_STALE if row["stale"] else row["ifindex"],
+        ifindex=row["ifindex"],
+        plugged=row["plugged"],
+        owed=row["owed"],
+        attached=row["attached"],
+        wired=port if row["wired"] is True else row["wired"] and Port(**row["wired"]),
+        failed=row["failed"],
+    )
+
+
+def lock(path: Path) -> int:
+    """Return a descriptor that keeps other agents off `path` until it is closed."""
+    import fcntl  # not on every system that may ask for --help
+
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(0, "it is a directory")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A file of its own: closing any descriptor of the database drops SQLite's locks.
+        fd = os.open(f"{path}.lock", os.O_RDONLY | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise ScannerError(f"cannot use state file {printable(path)}: {describe(error)}") from None
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        raise ScannerError(f"another agent is running on state file {printable(path)}") from None
+    return fd
+
+
+def load(path: Path | None) -> Contents:
+    """Read the whole state without writing to it; refuse a file that is not ours to use."""
+    try:
+        if path is None or not path.exists() or not path.stat().st_size:
+            return Contents({}, {}, 0, None)
+        # Without a log there is nothing to share, and "immutable" needs no free space.
+        mode = "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1"
+        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)) as db:
+            return _read(db, path)
+    except (OSError, sqlite3.Error, ValueError, KeyError, TypeError) as error:
+        why = describe(error)
+        if isinstance(error, OSError) or "unable to open" in why or "disk I/O" in why:
+            raise ScannerError(f"cannot read state file {printable(path)}: {why}") from None
+        raise _refusal(path, f"is damaged ({why})") from None
+
+
+def _read(db: sqlite3.Connection, path: Path) -> Contents:
+    def one(query: str) -> Any:
+        return db.execute(query).fetchone()[0]
+
+    if not one("SELECT count(*) FROM sqlite_master") and not one("PRAGMA user_version"):
+        return Contents({}, {}, 0, None)  # killed before its first transaction
+    if one("PRAGMA application_id") != APPLICATION_ID:
+        raise _refusal(path, "is another program's database")
+    if (version := one("PRAGMA user_version")) > FORMAT_VERSION:
+        raise _refusal(path, f"has the newer format {version}; this release reads {FORMAT_VERSION}")
+    if version != FORMAT_VERSION:
+        raise ValueError(f"unknown format {version}")
+    if (verdict := one("PRAGMA quick_check(1)")) != "ok":
+        raise ValueError(verdict)
+    meta = dict(db.execute("SELECT key, value FROM meta"))
+    return Contents(
+        {json.loads(d): _decode_state(s) for d, s in db.execute("SELECT device, state FROM ports")},
+        {json.loads(name): int(seq) for name, seq in db.execute("SELECT name, seq FROM sinks")},
+        one("SELECT coalesce(max(seq), 0) FROM journal"),
+        meta.get("space"),
+    )
+
+
+def connect(path: Path | None) -> sqlite3.Connection:
+    """Open a file that `load` accepted for writing; None is a database in memory."""
+    db = sqlite3.connect(path or ":memory:", timeout=0.05, check_same_thread=False)
+    try:
+        # A commit is a write() to the log, and only a checkpoint waits for the disk.
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA journal_size_limit = 4194304")
+        if not db.execute("PRAGMA user_version").fetchone()[0]:
+            db.executescript(_SCHEMA)
+    except sqlite3.Error:
+        db.close()
+        raise
+    return db
+
+
+def _refusal(path: Path | None, problem: str) -> ScannerError:
+    return ScannerError(
+        f"state file {printable(path)} {problem}. It is left as it is; "
+        "to start afresh, move it and any -wal file beside it away"
+    )

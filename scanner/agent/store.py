@@ -1,0 +1,164 @@
+"""The agent's memory: each port's state and the journal, written together."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import logging
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from scanner.agent import statefile
+from scanner.agent.decide import Note, State
+from scanner.errors import ScannerError
+from scanner.notify.event import Event, timestamp
+from scanner.text import describe, printable
+
+LOG = logging.getLogger(__name__)
+
+JOURNAL_EVENTS = 100_000
+_RETRY_SECONDS = 1.0
+
+
+class Store:
+    """The loop stages and commits; sinks read what is committed.
+
+    While the file cannot be written, changes pile up here and no sink sees
+    them: a `seq` that a crash could hand out twice never leaves the agent.
+    """
+
+    def __init__(self, path: Path | None, space: str) -> None:
+        self.path = path
+        self._file_lock = None if path is None else statefile.lock(path)
+        self._db: sqlite3.Connection | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+        try:
+            self.states, self.cursors, self.head, old_space = statefile.load(path)
+            if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise ScannerError(f"cannot write state file {printable(path)}: no permission")
+        except BaseException:
+            self.close()
+            raise
+        self.is_new = old_space is None
+        self.error: str | None = None
+        self.retry_at: float | None = None
+        self._space = space
+        self._seq = self.head
+        self._events: collections.deque[Event] = collections.deque(maxlen=JOURNAL_EVENTS)
+        self._devices: set[str] = set()
+        self._meta_unsaved = True
+        if old_space != space:
+            self.states = {d: statefile.outdated(state) for d, state in self.states.items()}
+            self._devices.update(self.states)
+
+    @property
+    def unsaved(self) -> int:
+        """The number of events that wait for the disk."""
+        return self._seq - self.head
+
+    def stage(self, device: str, state: State, notes: Iterable[Note]) -> None:
+        if state != self.states.get(device, State()):
+            self._devices.add(device)
+            if state == State():
+                del self.states[device]
+            else:
+                self.states[device] = state
+        for event, reason, port, ifindex in notes:
+            self._seq += 1
+            port_id, server_id = (port.id, port.server_id) if port else (None, None)
+            self._events.append(
+                Event(self._seq, timestamp(), event, device, ifindex, port_id, reason, server_id)
+            )
+
+    def commit(self, keep_after: int | None = None, force: bool = False) -> list[Event]:
+        """Write all that is staged in one transaction, and return its events.
+
+        The journal keeps its last `JOURNAL_EVENTS`, but none up to `keep_after`.
+        """
+        if not (self._devices or self._events or self._meta_unsaved):
+            return []
+        if self.retry_at is not None and time.monotonic() < self.retry_at and not force:
+            return []
+        with self._lock:
+            try:
+                with self._connection() as db:
+                    self._write(db, max(self._seq - JOURNAL_EVENTS, keep_after or 0))
+            except sqlite3.Error as error:
+                self._failed(error)
+                return []
+            events = list(self._events)
+            self._events.clear()
+            self._devices = set()
+            self._meta_unsaved = False
+            self.head = self._seq
+        if self.error:
+            LOG.warning("State file %s is written again", printable(self.path))
+        self.error = self.retry_at = None
+        return events
+
+    def read(self, after: int) -> list[Event]:
+        """Return the committed events that follow `after` and are still kept."""
+        with self._lock:
+            query = "SELECT seq, event FROM journal WHERE seq > ? ORDER BY seq"
+            rows = self._connection().execute(query, (after,)).fetchall()
+        return [Event(seq, **json.loads(body)) for seq, body in rows]
+
+    def save_cursor(self, sink: str, seq: int) -> None:
+        """Note that `sink` has all events up to `seq`."""
+        with self._lock:
+            self.cursors[sink] = seq
+            try:
+                with self._connection() as db:
+                    db.execute("REPLACE INTO sinks VALUES (?, ?)", (json.dumps(sink), seq))
+            except sqlite3.Error:
+                self._meta_unsaved = True  # it goes with the next commit, which reports errors
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._db is not None:
+                self._db.close()
+            if self._file_lock is not None:
+                os.close(self._file_lock)
+            self._db = self._file_lock = None
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._closed:
+            raise sqlite3.ProgrammingError("the state file is closed")
+        if self._db is None:  # late, so that the agent starts on a full disk too
+            self._db = statefile.connect(self.path)
+        return self._db
+
+    def _write(self, db: sqlite3.Connection, drop_up_to: int) -> None:
+        if self._meta_unsaved:
+            db.execute("REPLACE INTO meta VALUES ('space', ?)", (self._space,))
+            cursors = [(json.dumps(sink), seq) for sink, seq in self.cursors.items()]
+            db.executemany("REPLACE INTO sinks VALUES (?, ?)", cursors)
+        for device in self._devices:
+            if state := self.states.get(device):
+                row = json.dumps(device), statefile.encode_state(state)
+                db.execute("REPLACE INTO ports VALUES (?, ?)", row)
+            else:
+                db.execute("DELETE FROM ports WHERE device = ?", (json.dumps(device),))
+        for event in self._events:
+            body = vars(event).copy()
+            db.execute("INSERT INTO journal VALUES (?, ?)", (body.pop("seq"), json.dumps(body)))
+        if self._events:
+            db.execute("DELETE FROM journal WHERE seq <= ?", (drop_up_to,))
+
+    def _failed(self, error: sqlite3.Error) -> None:
+        message = f"cannot write state file {printable(self.path)}: {describe(error)}"
+        if message != self.error:
+            LOG.error("%s. Wiring goes on; events wait until it can be written.", message)
+        self.error = message
+        self.retry_at = time.monotonic() + _RETRY_SECONDS
+        if self._db is not None:
+            # Rewinding the log lets the next commit use space that it already has.
+            with contextlib.suppress(sqlite3.Error):
+                self._db.execute("PRAGMA wal_checkpoint(RESTART)")
