@@ -1,0 +1,123 @@
+"""`status` and `wait`, which ask a running agent."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import json
+import logging
+import subprocess
+import threading
+from pathlib import Path
+from typing import Any
+
+from scanner.agent import control, statefile
+from scanner.agent.agent import LEAST_PATIENCE
+from scanner.agent.port import canonical
+from scanner.agent.status import port_rows
+from scanner.cli.config import Config
+from scanner.cli.terminal import table
+from scanner.errors import ScannerError
+from scanner.notify import Event, Waiter
+from scanner.text import describe, printable
+
+LOG = logging.getLogger(__name__)
+
+_LONG_POLL = 5.0
+
+
+def status(config: Config, args: argparse.Namespace) -> int:
+    path = Path(config.scanner.state_file).resolve()
+    try:
+        report = control.ask(path, {"ask": "status"}, LEAST_PATIENCE)
+    except control.NoAgentError as error:
+        report = _last_words(path, str(error))
+    if args.ports:
+        asked = set(map(canonical, args.ports))
+        report["ports"] = [
+            row for row in report["ports"] if asked & {row["device"], row["port_id"]}
+        ]
+        unknown = asked.difference(*((row["device"], row["port_id"]) for row in report["ports"]))
+        report["errors"] += [f"{name} is neither a bound port nor a device" for name in unknown]
+    print(json.dumps(report, indent=2) if args.json else _for_people(report))
+    return 0 if report["running"] else 1
+
+
+def _last_words(path: Path, why: str) -> dict[str, Any]:
+    report = {"running": False, "pid": None, "seq": None, "unsaved_events": 0, "errors": [why]}
+    try:
+        contents = statefile.load(path)
+    except ScannerError as error:
+        return {**report, "errors": [why, str(error)], "scanner": {}, "sinks": [], "ports": []}
+    rows = port_rows(contents.states, {}, {}, 0)
+    return {**report, "seq": contents.head, "scanner": {}, "sinks": [], "ports": rows}
+
+
+def _for_people(report: dict[str, Any]) -> str:
+    lines = []
+    if report["running"]:
+        overflows = report["scanner"]["overflows"]
+        lines.append(
+            f"agent: running, pid {report['pid']}, seq {report['seq']}, overflows {overflows}"
+        )
+    lines += [f"error: {printable(error)}" for error in report["errors"]]
+    for sink in report["sinks"]:
+        trouble = f", {sink['lost']} lost" * bool(sink["lost"])
+        trouble += f": {printable(sink['error'])}" * bool(sink["error"])
+        lines.append(f"sink {sink['name']}: {sink['backlog']} behind{trouble}")
+    counts = collections.Counter(row["state"] for row in report["ports"])
+    summary = ", ".join(f"{count} {state}" for state, count in sorted(counts.items())) or "none"
+    lines.append(f"ports{'' if report['running'] else ', as last reported'}: {summary}")
+    if report["ports"]:
+        rows = sorted(report["ports"], key=lambda row: row["state"] == "plugged")
+        cells = ((row["device"], row["port_id"], row["state"], row["why"]) for row in rows)
+        lines += ["", table(("DEVICE", "PORT", "STATE", "WHY"), cells)]
+    return "\n".join(lines)
+
+
+def wait(config: Config, args: argparse.Namespace) -> int:
+    path = Path(config.scanner.state_file)
+    patience = max(args.timeout, LEAST_PATIENCE)
+    position = control.ask(path, {"ask": "position", "timeout": patience}, patience)
+    waiter = Waiter(position["plugged"])
+    done = threading.Event()
+    events: list[Event] = []
+    try:
+        with waiter.expect(args.device, args.event or "plugged", args.timeout) as events:
+            # Nothing is missed meanwhile: the journal is read from the position on.
+            reader = (path, position["seq"], waiter, done)
+            threading.Thread(target=_follow, args=reader, daemon=True).start()
+            _run(args.command)
+    finally:
+        done.set()
+        for event in events:
+            print(event.to_json(), flush=True)
+    return 0
+
+
+def _follow(path: Path, after: int, waiter: Waiter, done: threading.Event) -> None:
+    away = False
+    while not done.is_set():
+        try:
+            question = {"ask": "events", "after": after, "timeout": _LONG_POLL}
+            for fields in control.ask(path, question, 2 * _LONG_POLL)["events"]:
+                waiter.notify(Event(**fields))
+                after = fields["seq"]
+            away = False
+        except ScannerError as error:  # it may be restarting
+            if not away:
+                LOG.warning("%s; waiting for it to come back", error)
+            away = True
+            done.wait(0.02)
+
+
+def _run(command: list[str]) -> None:
+    if not command:
+        return
+    try:
+        code = subprocess.run(command, check=False).returncode
+    except OSError as error:
+        raise ScannerError(f"cannot run {printable(command[0])}: {describe(error)}") from None
+    if code:
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+        raise ScannerError(f"{printable(command[0])} {how}; not waiting")

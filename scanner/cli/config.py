@@ -1,0 +1,185 @@
+"""Config files and flags in, a checked oslo.config object out."""
+
+from __future__ import annotations
+
+import dataclasses
+import locale
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from oslo_config import cfg, types
+from oslo_log import _options as log_options
+from oslo_log import log
+
+from scanner import options
+from scanner.agent.agent import check_covers_ports
+from scanner.cli import inifile
+from scanner.cli.inifile import DEFAULT, Entry
+from scanner.errors import ConfigError
+from scanner.options import GROUP
+from scanner.text import describe, printable
+from scanner.textfile import problem, read_text
+
+PROJECT = "l2-scanner"
+MAX_BYTES = 1 << 20
+LOG_FLAGS: list[Any] = [*log_options.common_cli_opts, *log_options.logging_cli_opts]
+
+_LOG_OPTIONS = [option for _, group in log_options.list_opts() for option in group]
+_LOG_KEYS = {"logfile", "logdir", "log_config", *(option.dest for option in _LOG_OPTIONS)}
+_KEYS = [option.name for option in options.OPTIONS]
+_LISTS = {"prefixes", "default_log_levels", "valid_interfaces"}
+
+
+@dataclasses.dataclass
+class Config:
+    conf: cfg.ConfigOpts
+    entries: dict[tuple[str, str], Entry]  # the last word on each section and key
+
+    @property
+    def scanner(self) -> Any:
+        return self.conf[GROUP]
+
+    @property
+    def scope(self) -> dict[str, Any]:
+        """The arguments that say which links to scan."""
+        prefixes = self.scanner.prefixes
+        return {
+            "prefixes": None if prefixes == ["*"] else tuple(prefixes),
+            "netns": self.scanner.netns,
+            "receive_buffer": self.scanner.receive_buffer,
+        }
+
+    @property
+    def tuning(self) -> dict[str, Any]:
+        names = "attach_grace", "max_attempts", "retry_delay", "cooldown"
+        return {name: self.scanner[name] for name in names}
+
+    def problem(self, section: str, key: str, cause: str) -> ConfigError:
+        entry = self.entries.get((section, key))
+        return entry.problem(cause) if entry else ConfigError(printable(cause))
+
+    def check(self, section: str, known: Iterable[Any]) -> None:
+        """Read each option now; oslo.config would complain only on first use."""
+        for option in known:
+            try:
+                (self.conf if section == DEFAULT else self.conf[section])[option.dest]
+            except (cfg.Error, ValueError, RecursionError) as error:
+                raise self._bad_value(section, option, error) from None
+
+    def _bad_value(self, section: str, option: Any, error: Exception) -> ConfigError:
+        entry = self.entries.get((section, option.dest))
+        cause = describe(error).rpartition("is not valid: ")[2]
+        if entry and "$" in entry.value:
+            cause = '"$" starts the name of another option; write "$$" for a dollar sign'
+        elif option.secret:
+            cause = "not a valid value"
+        value = f" = {entry.value[:60]}" if entry and not (option.secret or entry.secret) else ""
+        return self.problem(section, option.dest, f"{option.dest}{value}: {cause}")
+
+
+def load(sources: Sequence[tuple[str, str]], flags: Sequence[str] = ()) -> Config:
+    """Read `sources`, each a ("file" or "dir", path), in order; `flags` are oslo.log's."""
+    entries: dict[tuple[str, str], Entry] = {}
+    sections = {GROUP, "nova"}
+    for path in _files(sources):
+        entries.update(_read(path, sections))
+    conf = cfg.ConfigOpts()
+    log.register_options(conf)
+    conf.register_opts(options.OPTIONS, GROUP)
+    # oslo.config reads only files; one in memory works on a full disk too.
+    encoding = locale.getpreferredencoding(False)
+    with open(os.memfd_create("config"), "w", encoding=encoding, errors="replace") as file:
+        for entry in entries.values():
+            if entry.value or entry.key == "prefixes":  # "key =" leaves an option unset
+                file.write(f'[{entry.section}]\n{entry.key} = "{entry.value}"\n')
+        file.flush()
+        arguments = ["--config-file", f"/proc/self/fd/{file.fileno()}", *flags]
+        config = Config(conf, entries)
+        # oslo.config would check the options that are also flags, and exit by itself.
+        _check_flag_options(entries)
+        conf(arguments, PROJECT, PROJECT, default_config_files=[], default_config_dirs=[])
+    config.check(DEFAULT, (option for option in _LOG_OPTIONS if option.dest in conf))
+    config.check(GROUP, options.OPTIONS)
+    _anchor_paths(config)
+    if config.scanner.ports_file:
+        try:
+            check_covers_ports(config.scope["prefixes"])
+        except ConfigError as error:
+            raise config.problem(GROUP, "prefixes", str(error)) from None
+    return config
+
+
+def _files(sources: Sequence[tuple[str, str]]) -> list[str]:
+    if not sources:
+        return list(cfg.find_config_files(PROJECT, PROJECT))
+    files = []
+    for kind, path in sources:
+        path = os.path.expanduser(path)
+        if kind == "file":
+            files.append(path)
+        elif os.path.isdir(path):
+            files += sorted(map(str, Path(path).glob("*.conf")))
+        else:
+            raise problem(path, None, "not a directory")
+    return files
+
+
+def _read(path: str, sections: set[str]) -> dict[tuple[str, str], Entry]:
+    """Return the entries of `sections`, which grows by the one that auth_section names."""
+    entries: dict[tuple[str, str], Entry] = {}
+    raw = inifile.parse(read_text(path, MAX_BYTES, pipes=True), path)
+    sections.update(e.value.lower() for e in raw if (e.section, e.key) == ("nova", "auth_section"))
+    for entry in raw:
+        _check_key(entry)
+        # The file may be neutron.conf, whose other keys are not ours to judge.
+        if entry.section in sections or (entry.section == DEFAULT and entry.key in _LOG_KEYS):
+            entry = inifile.clean(entry, entry.key in _LISTS)
+            first = entries.setdefault((entry.section, entry.key), entry)
+            if first.value != entry.value:
+                raise entry.problem(f"{entry.key} is set differently on line {first.line}")
+    return entries
+
+
+def _check_key(entry: Entry) -> None:
+    if entry.section == GROUP:
+        if entry.key in _LOG_KEYS:
+            raise entry.problem(f"{entry.key} belongs in [DEFAULT]")
+        if entry.key not in _KEYS:
+            close = inifile.suggestion(entry.key, _KEYS)
+            hint = f'did you mean "{close}"?' if close else f"known are {', '.join(_KEYS)}"
+            raise entry.problem(f'unknown key "{entry.key[:60]}" in [{GROUP}]; {hint}')
+    elif entry.section == DEFAULT:
+        if entry.key in _KEYS and entry.key != "host":  # Neutron has a host of its own
+            raise entry.problem(f"{entry.key} belongs in [{GROUP}]")
+    elif inifile.suggestion(entry.section[:60], [GROUP], 0.75):
+        raise entry.problem(f"unknown section [{entry.section}]; did you mean [{GROUP}]?")
+    elif entry.section == "nova" and entry.key in _KEYS:  # appended to the sample's end
+        raise entry.problem(f"{entry.key} belongs in [{GROUP}]")
+
+
+def _check_flag_options(entries: dict[tuple[str, str], Entry]) -> None:
+    for option in LOG_FLAGS:
+        entry = entries.get((DEFAULT, option.dest))
+        if entry and entry.value and isinstance(option.type, types.Boolean):
+            try:
+                option.type(entry.value)
+            except ValueError:
+                raise entry.problem(
+                    f"{entry.key} = {entry.value}: expected true or false"
+                ) from None
+
+
+def _anchor_paths(config: Config) -> None:
+    """Make paths absolute, so that `status` finds the agent from any directory."""
+    owners: dict[str, str] = {}
+    for name in options.PATHS:
+        if value := config.scanner[name]:
+            entry = config.entries.get((GROUP, name))
+            base = os.path.dirname(entry.path) if entry else ""
+            path = os.path.abspath(os.path.join(base, os.path.expanduser(value)))
+            config.conf.set_override(name, path.replace("$", "$$"), GROUP)
+            other = owners.setdefault(os.path.realpath(path), name)
+            if other != name:
+                raise config.problem(GROUP, name, f"{name} and {other} are the same file")

@@ -1,0 +1,48 @@
+"""Output for people, and logs that stay off stdout."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Iterable, Sequence
+
+from oslo_log import log
+
+from scanner.cli.config import PROJECT, Config
+from scanner.errors import ConfigError
+from scanner.text import describe, printable
+
+_COLOURS = {"plugged": 32, "unplugged": 33, "failed": 31, "scan": 2}
+
+
+def set_up_logging(config: Config, quiet: bool) -> None:
+    """Start oslo.log. With `quiet`, only warnings show unless debug is on."""
+    conf = config.conf
+    if quiet:  # a one-off command keeps out of the agent's log
+        for name in ("log_file", "log_dir", "use_syslog", "use_journal", "log_config_append"):
+            if ("DEFAULT", name) in config.entries:
+                conf.set_override(name, False if name.startswith("use_") else None)
+    if not (conf.log_file or conf.log_dir or conf.use_journal):
+        conf.set_override("use_stderr", True)  # or oslo.log falls back on stdout
+    try:
+        log.setup(conf, PROJECT)
+    except Exception as error:
+        where = f" ({printable(error.filename)})" if isinstance(error, OSError) else ""
+        raise ConfigError(f"cannot set up logging{where}: {describe(error)}") from None
+    if quiet and not conf.debug:
+        logging.getLogger().setLevel(logging.WARNING)
+
+
+def painted(word: str, width: int = 0) -> str:
+    """Return `word`, padded, in its colour if stdout is a terminal that wants one."""
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if word not in _COLOURS or plain or not sys.stdout.isatty():
+        return word.ljust(width)
+    return f"\x1b[{_COLOURS[word]}m{word.ljust(width)}\x1b[0m"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(header), *(["-" if c is None else printable(c) for c in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
