@@ -1,0 +1,132 @@
+"""`list`, `watch` and `demo`."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import scanner
+from tests.functional.processes import L2_SCANNER, run
+from tests.helpers import PATIENCE, ROOT, until
+
+NASTY, SHOWN = "tap\x1b[2J\udcff", "tap\\x1b[2J\\xff"
+
+
+def test_list(host):
+    host.add("br0", "bridge")
+    tap = host.boot(NASTY, "br0")
+
+    assert json.loads(run("list", "--json").stdout) == [tap._asdict()]
+    row = run("list").stdout.splitlines()[1].split()
+    assert row == [SHOWN, str(tap.ifindex), tap.mac, tap.kind, "br0", "1500", "up"]
+
+
+def test_list_takes_a_prefix_and_a_namespace(neighbour):
+    neighbour.host.add("br0", "bridge")
+    result = run("--debug", "list", "--json", "--netns", neighbour.name, "--prefix", "br")
+
+    assert [link["name"] for link in json.loads(result.stdout)] == ["br0"]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_watch_json_is_the_events_alone(host, spawn, how):
+    host.add_tap(NASTY)
+    watch = spawn("watch", "--json", "--debug")
+    until(lambda: watch.out)
+    host.rebuild(NASTY)
+    until(lambda: len(watch.out) == 3)
+
+    assert watch.end(how) == 0 and not watch.logged("Traceback") and not watch.logged("\x1b")
+    events = [(e["seq"], e["event"], e["device"]) for e in map(json.loads, watch.out)]
+    assert events == [(1, "plugged", NASTY), (2, "unplugged", NASTY), (3, "plugged", NASTY)]
+
+
+def test_watch_shows_each_scan_and_then_its_events(host, spawn):
+    watch = spawn("watch")
+    until(lambda: watch.out)
+    tap = host.add_tap(NASTY)
+    until(lambda: len(watch.out) == 3)
+    host.set(NASTY, mtu=1400)
+    until(lambda: len(watch.out) == 4)
+
+    assert watch.end(signal.SIGINT) == 0 and watch.err == []
+    assert [" ".join(line.split()[1:]) for line in watch.out] == [
+        "scan no devices yet",
+        f"scan added {SHOWN}",
+        f"plugged {SHOWN} (added, ifindex {tap.ifindex})",
+        f"scan changed {SHOWN}",
+    ]
+
+
+def test_watch_ends_when_its_reader_leaves():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*L2_SCANNER, "watch"], cwd=ROOT, **pipes) as watch:
+        watch.stdout.readline()
+        watch.stdout.close()
+
+        assert watch.wait(PATIENCE) == 0 and watch.stderr.read() == b""
+
+
+def test_demo_shows_what_polling_misses_and_touches_nothing(host):
+    result = run("demo")
+
+    rows = [re.split(r"\s{2,}", line.strip()) for line in result.stdout.splitlines()]
+    assert (result.returncode, result.stderr, list(host.kernel(""))) == (0, "", ["lo"])
+    for row in (
+        ["scan", "updated", "updated, replugged"],
+        ["events", "plugged", "unplugged, then plugged"],
+        ["scan", "nothing", "updated, replugged"],
+        ["events", "nothing", "unplugged, then plugged"],
+        ["bind-time port", "timed out", "got plugged (bound)"],
+        ["plug-time port", "got plugged (added)", "got plugged (added)"],
+        ["B", "nobody is told", "failed: no free PCI slot"],
+        ["C", "not attached", "attached"],
+    ):
+        assert row in rows
+    stamps = [row[1:] for row in rows if re.fullmatch(r"\d+ -> None|None -> \d+", row[0])]
+    assert stamps == [["updated", "updated"], ["updated", "updated, replugged"]]
+
+
+def test_demo_says_when_it_may_make_no_namespace():
+    # The limits are those of a user namespace that the child makes for itself.
+    code = """
+import sys
+from pathlib import Path
+from scanner.cli.main import main
+from scanner.netlink import namespace
+namespace.libc("unshare", namespace.CLONE_NEWUSER)
+for kind in ("net", "user"):
+    Path(f"/proc/sys/user/max_{kind}_namespaces").write_text("0")
+sys.exit(main(["demo"]))
+"""
+    result = run(code, program=[sys.executable, "-c"])
+
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert "run as root, or allow unprivileged user namespaces" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["list", "--netns", "nowhere"], 'namespace "nowhere" does not exist'),
+        (["watch", "--prefix", ""], "cannot be empty"),
+        (["watch", "--prefix", "x" * 16], "longer than a link name"),
+        (["agent", "--config-file", "/nowhere.conf"], "/nowhere.conf: No such file"),
+        (["list", "--log-file", "/nowhere/log"], "cannot set up logging"),
+        (["wait", "--device", "tap0", "--timeout", "nan"], "expected seconds"),
+        (["wait", "--device", "tap0", "--event", "up"], "is not plugged, unplugged or failed"),
+        ([], "COMMAND"),
+    ],
+)
+def test_wrong_usage_exits_with_2_and_the_cause(arguments, cause):
+    result = run(*arguments)
+
+    assert (result.returncode, result.stdout) == (2, "")
+    assert cause in result.stderr and "Traceback" not in result.stderr
+
+
+def test_version():
+    assert run("--version").stdout == f"l2-scanner {scanner.__version__}\n"

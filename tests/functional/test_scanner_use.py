@@ -1,0 +1,258 @@
+"""A scanner among threads, event loops, namespaces and users."""
+
+import asyncio
+import os
+import resource
+import select
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from scanner import DeviceScanner, ScannerError
+from tests.functional.processes import python
+from tests.helpers import PATIENCE, until
+
+
+@pytest.fixture(params=[False, True], ids=["foreground", "background"])
+def devices(request, host):
+    host.add_tap("tap0")
+    with DeviceScanner(background=request.param) as devices:
+        devices.scan_devices()
+        yield devices
+
+
+@pytest.fixture
+def sleeping(devices):
+    """Return the future of a `wait` that is asleep on another thread."""
+    with ThreadPoolExecutor() as pool:
+
+        def start():
+            future = pool.submit(devices.wait, PATIENCE)
+            until(devices._sleeper.locked)
+            return future
+
+        yield start
+
+
+def readable(devices):
+    return bool(select.select([devices], [], [], 0)[0])
+
+
+def test_listing_on_another_thread_takes_nothing_from_the_loop(host, devices):
+    before = devices.scan_devices()
+    host.add_tap("tap1")
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(devices.get_all_devices).result() == {"tap0", "tap1"}
+
+    assert readable(devices) and devices.wait(0)
+    assert devices.scan_devices(before)["added"] == {"tap1"}
+    assert not devices.wait(0) and not readable(devices)
+
+
+def test_a_change_wakes_every_waiter(host, sleeping):
+    waits = [sleeping(), sleeping()]
+    host.add_tap("tap1")
+
+    assert [wait.result() for wait in waits] == [True, True]
+
+
+def test_a_waiter_wakes_though_another_thread_read_the_message(host, devices, sleeping):
+    wait = sleeping()
+    with devices._lock:
+        host.add_tap("tap1")
+        devices.get_all_devices()
+
+    assert wait.result() is True
+
+
+def test_a_mark_wakes_the_waiter_and_is_reported_once(devices, sleeping):
+    before = devices.scan_devices()
+    wait = sleeping()
+    devices.mark_updated("tap0", "tapmissing")
+
+    assert wait.result() is True and readable(devices)
+    after = devices.scan_devices(before)
+    assert after["updated"] == {"tap0"} and not after.replugged
+    assert not devices.scan_devices(after)["updated"]
+
+
+def test_other_links_and_marks_for_missing_devices_do_not_end_a_wait(host, devices):
+    host.add("br0", "bridge")
+    devices.mark_updated("tapmissing")
+
+    assert devices.wait(0.02) is False
+
+
+def test_close_wakes_a_waiter(devices, sleeping):
+    wait = sleeping()
+    devices.close()
+
+    assert wait.result(PATIENCE / 2) is False
+
+
+def test_a_signal_handler_may_close(devices):
+    def interrupt():
+        until(devices._sleeper.locked)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    old = signal.signal(signal.SIGUSR1, lambda *_: devices.close())
+    threading.Thread(target=interrupt).start()
+    try:
+        assert devices.wait() is False
+    finally:
+        signal.signal(signal.SIGUSR1, old)
+
+
+@pytest.mark.parametrize("call", ["scan_devices", "wait", "fileno", "get_all_devices"])
+def test_a_closed_scanner_says_so(devices, call):
+    devices.close()
+    devices.close()
+
+    with pytest.raises(ScannerError, match="closed"):
+        getattr(devices, call)()
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_close_frees_every_descriptor_and_thread(background):
+    def held():
+        return set(os.listdir("/proc/self/fd")), set(threading.enumerate())
+
+    before = held()
+    with DeviceScanner(background=background) as devices:
+        devices.fileno()
+        assert len(held()[1] - before[1]) == background
+
+    assert all(len(now) <= len(then) for now, then in zip(held(), before))
+
+
+def test_a_background_reader_keeps_a_busy_caller_from_overflowing(host):
+    host.add_tap("tap0")
+    with DeviceScanner(receive_buffer=32768, background=True) as devices:
+        for done in range(1, 31):
+            host.flood("tap0", 10)
+            until(lambda done=done: devices.stats.events >= 10 * done)
+
+        assert devices.stats.overflows == 0
+
+
+def test_asyncio_waits_on_fileno(host, devices):
+    async def main():
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+        before = devices.scan_devices()
+        loop.add_reader(devices.fileno(), news.set)
+        loop.call_soon(host.rebuild, "tap0")
+        await asyncio.wait_for(news.wait(), PATIENCE)
+        return devices.scan_devices(before)
+
+    assert asyncio.run(main()).replugged == {"tap0"}
+
+
+def test_descriptors_past_1023_work(host):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4096), hard))
+    filler = [os.dup(2) for _ in range(1030)]
+    try:
+        with DeviceScanner() as devices:
+            assert devices.fileno() > 1023 and devices.wait(0.01) is False
+    finally:
+        for fd in filler:
+            os.close(fd)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_under_eventlet(host, neighbour, background):
+    neighbour.add_tap("tapthere")
+    output = python(f"""
+import eventlet; eventlet.monkey_patch()
+import select
+from scanner import DeviceScanner
+from scanner.agent import Agent, Port
+from scanner.netlink.lab import Lab
+
+lab = Lab()
+with DeviceScanner(background={background}) as devices:
+    info = devices.scan_devices()
+    waits = [eventlet.spawn(devices.wait, {PATIENCE}) for _ in range(2)]
+    selected = eventlet.spawn(select.select, [devices.fileno()], [], [], {PATIENCE})
+    eventlet.sleep(0)
+    with DeviceScanner(netns="other") as there:
+        print(*there.get_all_devices())
+    lab.add_tap("tap0")
+    print(*devices.get_all_devices(), *(wait.wait() for wait in waits), len(selected.wait()[0]))
+    print(*devices.scan_devices(info)["added"])
+    last = eventlet.spawn(devices.wait)
+    eventlet.sleep(0)
+print(last.wait())
+with Agent(ports=[]) as agent:
+    agent.start()
+    with agent.waiter.expect("tap0", timeout={PATIENCE}) as events:
+        agent.bind(Port("0", "net"))
+print(events[0].reason)
+""")
+
+    assert output.split("\n") == ["tapthere", "tap0 True True 1", "tap0", "False", "bound", ""]
+
+
+@pytest.mark.parametrize("by", ["name", "path"])
+def test_another_namespace(host, neighbour, by):
+    host.add_tap("taphere")
+    with DeviceScanner(netns=getattr(neighbour, by)) as devices:
+        neighbour.add_tap("tapthere")
+
+        assert devices.get_all_devices() == {"tapthere"}
+        assert set(host.kernel()) == {"taphere"}
+
+
+def test_a_missing_namespace_is_refused_and_not_made():
+    with pytest.raises(ScannerError, match='namespace "nowhere" does not exist'):
+        DeviceScanner(netns="nowhere")
+
+    assert not os.path.exists("/run/netns/nowhere")
+
+
+def test_a_path_that_is_no_namespace_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    for path in (tmp_path, tmp_path / "fifo", "/proc/self/ns/uts", ""):
+        with pytest.raises(ScannerError, match="not a network namespace"):
+            DeviceScanner(netns=path)
+
+
+def test_reading_our_own_namespace_needs_no_privilege(host, neighbour):
+    host.add_tap("tap0")
+    output = python("""
+from scanner import DeviceScanner, ScannerError
+from scanner.netlink import namespace
+
+namespace.libc("unshare", namespace.CLONE_NEWUSER)  # no capability counts out here any more
+for netns in (None, "/proc/self/ns/net", "other"):
+    try:
+        print(*DeviceScanner(netns=netns).get_all_devices())
+    except ScannerError as error:
+        print(error)
+""")
+
+    assert output.splitlines()[:2] == ["tap0", "tap0"]
+    assert "needs root or CAP_SYS_ADMIN" in output
+
+
+def test_importing_has_no_side_effects():
+    output = python("""
+import logging, os, sys, threading
+before = os.listdir("/proc/self/fd")
+import scanner, scanner.agent, scanner.hotplug, scanner.notify.nova
+print(os.listdir("/proc/self/fd") == before, threading.active_count(), logging.root.handlers)
+print([m for m in sys.modules if m.startswith(("oslo", "pyroute2", "neutron", "eventlet", "keystone"))])
+""")
+
+    assert output == "True 1 []\n[]\n"
+
+
+def test_another_system_gets_a_clear_error(mocker):
+    mocker.patch.object(sys, "platform", "darwin")
+
+    with pytest.raises(ScannerError, match="needs Linux"):
+        DeviceScanner()

@@ -1,0 +1,60 @@
+import itertools
+import json
+import os
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+
+from scanner.agent import Port
+from scanner.notify import Event
+
+ROOT = Path(__file__).parent.parent
+PATIENCE = 20
+NETWORK = "9d1f0c55-0000-4000-8000-000000000000"
+BRIDGE = "brq9d1f0c55-00"
+SERVER = "5e7f0000-0000-4000-8000-000000000001"
+
+_seq = itertools.count(1)
+
+
+class Clock:
+    def __init__(self):
+        self.now = 1000.0
+
+    def __call__(self):
+        return self.now
+
+
+def until(condition, patience=PATIENCE):
+    """Return the first true value of `condition`."""
+    end = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+def cannot_run(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def make_port(number, **fields):
+    return Port(str(uuid.UUID(int=number << 96)), **{"network_id": NETWORK, **fields})
+
+
+def vm_port(number, **fields):
+    return make_port(number, **{"device_owner": "compute:nova", "device_id": SERVER, **fields})
+
+
+def make_event(event, device="tap0", port_id=None, server_id=None, reason="added"):
+    when = "2026-01-31T09:30:00.123456+00:00"
+    return Event(next(_seq), when, event, device, 42, port_id, reason, server_id)
+
+
+def write_ports(path, ports):
+    Path(f"{path}.new").write_text(json.dumps({"ports": [vars(port) for port in ports]}))
+    os.replace(f"{path}.new", path)

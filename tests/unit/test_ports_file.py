@@ -1,0 +1,116 @@
+import json
+
+import pytest
+
+from scanner.agent import Port, PortsFile, portsfile, portsjson
+from scanner.errors import ConfigError
+
+ID, OTHER_ID = "3f2a9c1e-77aa-4bbb-8ccc-0123456789ab", "4f2a9c1e-77aa-4bbb-8ccc-0123456789ab"
+ENTRIES = [
+    {
+        "id": ID,
+        "network_id": "net",
+        "name": "a // b # c /* d, ] True",
+        "fixed_ips": [{"id": 5}, {"id": 6}],
+        "device_id": "vm",
+        "device_owner": "compute:nova",
+        "admin_state_up": False,
+        "mtu": 1450,
+        "binding:host_id": "cmp1",
+    },
+    {"id": OTHER_ID, "network_id": "net", "device_id": None, "binding:host_id": "cmp2"},
+]
+CLEAN = json.dumps({"ports": ENTRIES}, indent=1)
+PORTS = [Port(ID, "net", "vm", "compute:nova", False, 1450), Port(OTHER_ID, "net")]
+SECOND = CLEAN[: CLEAN.index(OTHER_ID)].count("\n")  # the line of its opening brace
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, host=None):
+        path = tmp_path / "ports.json"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return PortsFile(path, host).read()
+
+    return read
+
+
+FORMS = {
+    "clean": CLEAN,
+    "bare list": json.dumps(ENTRIES),
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "Latin-1 in another field": CLEAN.replace("a //", "é //").encode("latin-1"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "no-break spaces": CLEAN.replace("\n ", "\n\xa0"),
+    "key case": CLEAN.replace('"id"', '"ID"').replace('"ports"', '"Ports"'),
+    "key spelling": CLEAN.replace("network_id", "Network ID").replace("binding:", "binding_"),
+    "UUID case": CLEAN.replace(ID, ID.upper()),
+    "stray spaces": CLEAN.replace(ID, f" {ID} ").replace('"mtu"', '" mtu "'),
+    "comments": "# top\n" + CLEAN.replace("1450,", '1450, // "x\n /* a\nb */'),
+    "last commas": CLEAN.replace('"cmp2"', '"cmp2",').replace("}\n ]", "},\n ]"),
+    "quoted values": CLEAN.replace("false", '"False"').replace("1450", '"1450"'),
+    "Python's literals": CLEAN.replace("false", "False").replace("null", "None"),
+    "a port listed twice": json.dumps(ENTRIES * 2),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_reads_like_the_clean_file(read, form):
+    assert read(FORMS[form]) == PORTS
+
+
+def test_host_chooses_the_ports(read):
+    assert read(CLEAN, host="CMP2") == PORTS[1:]
+    assert read(CLEAN.replace(OTHER_ID, ID[:-1] + "c"), host="cmp1") == PORTS[:1]
+
+
+def second(**fields):
+    return json.dumps({"ports": [ENTRIES[0], {**ENTRIES[1], **fields}]}, indent=1)
+
+
+@pytest.mark.parametrize(
+    ("content", "error"),
+    [
+        ("", "1: empty"),
+        (CLEAN[:-2], "half written"),
+        (CLEAN + CLEAN, "not JSON: Extra data"),
+        (CLEAN.encode("utf-16")[:-1], "is cut or mixed"),
+        ("\0" * 100, "1: not text"),
+        ("{}", '1: expected one {"ports"'),
+        ("[\n\n7]", "3: port 1 is not a JSON object"),
+        ("[" * 100_000, "nested too deeply|half written"),
+        (second(network_id=None), f'{SECOND}: port 2 has no "network_id"'),
+        (second(id="a/b\x1b"), f'{SECOND}: port 2: "id" must be letters'),
+        (second(admin_state_up="maybe"), '"admin_state_up" must be true or false'),
+        (second(admin_state_up=None), '"admin_state_up" must be true or false'),
+        (second(admin_stat_up=False), 'did you mean "admin_state_up"'),
+        (second(mtu="1,450"), '"mtu" must be a whole number'),
+        (second(mtu=True), '"mtu" must be a whole number'),
+        (second(ID="other"), 'port 2 gives "id" twice'),
+        (second(id=ID), "port 2 repeats the id"),
+        (second(id=ID[:-1] + "c"), f"{ID} and {ID[:-1]}c both map to the device tap3f2a9c1e-77"),
+    ],
+    ids=lambda value: str(value)[-30:].encode("unicode_escape").decode(),
+)
+def test_a_bad_file_is_refused_with_line_and_cause(read, content, error):
+    with pytest.raises(ConfigError, match=f"ports.json:.*(?:{error})"):
+        read(content)
+
+
+def test_with_a_host_a_file_without_bindings_is_not_taken_to_unbind_all(read):
+    with pytest.raises(ConfigError, match="no port has"):
+        read('[{"id": "a", "network_id": "n"}]', host="cmp1")
+
+
+def test_limits(read, tmp_path, monkeypatch):
+    with open(tmp_path / "large", "wb") as file:
+        file.truncate(portsfile.MAX_BYTES + 1)
+    with pytest.raises(ConfigError, match="limit of 256 MiB"):
+        PortsFile(tmp_path / "large").read()
+    with pytest.raises(ConfigError, match="not a regular file"):
+        PortsFile("/dev/zero").read()
+    monkeypatch.setattr(portsjson, "MAX_PORTS", 1)
+    with pytest.raises(ConfigError, match="limit of 1 ports"):
+        read(CLEAN)

@@ -1,0 +1,108 @@
+import contextlib
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from scanner import ScannerError
+from scanner.agent import store as store_module
+from scanner.agent.decide import Note, State
+from scanner.agent.delivery import Delivery, Subscriber
+from scanner.agent.store import Store
+from tests.helpers import PATIENCE, make_port, vm_port
+
+PORT = vm_port(1, mtu=1450)
+STATES = {
+    PORT.device: State(True, PORT, 7, 7, plugged=True, attached=True, wired=PORT),
+    "tap\udcff'": State(stamp=8, ifindex=8, owed="added", wired=make_port(2), failed=True),
+}
+PLUGGED = Note("plugged", "added", PORT, 7)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a #1?%" / "state.db"
+
+
+def opened(path, space="boot"):
+    return contextlib.closing(Store(path, space))
+
+
+def fill(path, events=1):
+    with opened(path) as store:
+        for device, state in STATES.items():
+            store.stage(device, state, [])
+        store.stage(PORT.device, STATES[PORT.device], [PLUGGED] * events)
+        store.save_cursor("events", 1)
+        return store.commit()
+
+
+def test_a_file_of_format_1_opens_whole(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as db:
+        db.executescript(Path(__file__).with_name("state_format_1.sql").read_text())
+
+    with opened(tmp_path / "db") as store:
+        (event,) = store.read(0)
+        assert (store.states, store.cursors, store.head) == (STATES, {"events": 1}, 1)
+        assert (event.event, event.port_id, event.server_id) == ("plugged", PORT.id, PORT.device_id)
+
+
+def test_what_is_committed_comes_back_and_what_is_only_staged_does_not(path):
+    events = fill(path)
+    with opened(path) as store:
+        store.stage(PORT.device, State(), [PLUGGED])
+
+    with opened(path) as store:
+        assert (store.states, store.read(0), store.is_new) == (STATES, events, False)
+
+
+def test_old_ifindexes_stay_void_if_the_agent_dies_right_after_a_reboot(path):
+    fill(path)
+    with opened(path, "next boot") as store:
+        store.commit()
+
+    with opened(path, "next boot") as store:
+        assert store.states[PORT.device].stamp != 7 and store.states[PORT.device].plugged
+
+
+def test_the_journal_is_bounded_and_a_sink_that_fell_behind_is_told(path, monkeypatch, caplog):
+    monkeypatch.setattr(store_module, "JOURNAL_EVENTS", 5)
+    fill(path, 4)
+    fill(path, 4)
+    events = []
+    with opened(path) as store, contextlib.closing(Delivery(store)) as delivery:
+        delivery.add(Subscriber(events.append), "events")
+
+        assert delivery.drain(PATIENCE) and [event.seq for event in events] == [4, 5, 6, 7, 8]
+        assert delivery.status()[0]["lost"] == 2 and "lost 2 events" in caplog.text
+
+
+def run_sql(script):
+    def harm(path):
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            db.executescript(script)
+
+    return harm
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        (lambda path: path.write_text("[scanner]\n" * 20), "is damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:10000]), "is damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-4096] + b"x" * 4096), "is damaged"),
+        (run_sql("UPDATE ports SET state = '{}'"), "is damaged"),
+        (run_sql("DROP TABLE journal"), "is damaged"),
+        (run_sql("PRAGMA application_id = 0"), "is another program's"),
+        (run_sql("PRAGMA user_version = 2"), "has the newer format 2"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_named_and_left_intact(path, harm, cause):
+    fill(path, 100)
+    harm(path)
+    before = path.read_bytes()
+
+    for _ in range(2):  # the first refusal gives the lock back
+        with pytest.raises(ScannerError, match=f"state.db {cause}"):
+            Store(path, "boot")
+    assert path.read_bytes() == before

@@ -1,0 +1,55 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scanner import Link
+from scanner.tracker import Tracker
+
+STEPS = st.lists(
+    st.tuples(st.integers(1, 4), st.sampled_from([None, "a", "b"]), st.booleans(), st.booleans()),
+    max_size=30,
+)
+
+
+def link(ifindex, mac, up=False):
+    return Link(f"tap{ifindex}", ifindex, mac, "tun", None, 1500, up)
+
+
+@given(STEPS)
+def test_a_stamp_lasts_exactly_as_long_as_one_link_stands_for_the_device(steps):
+    tracker, kernel, used, scanned = Tracker("mac"), {}, set(), {}
+    for ifindex, mac, up, scan in steps:
+        old_links, old_stamps = dict(tracker.links), dict(tracker.stamps)
+        kernel[ifindex] = mac and link(ifindex, mac, up)
+        tracker.update(ifindex, kernel[ifindex])
+
+        standing = {each.mac: each for _, each in sorted(kernel.items()) if each}
+        assert tracker.links == standing and tracker.current == set(tracker.stamps) == set(standing)
+        for device, stamp in tracker.stamps.items():
+            if device in old_links and old_links[device].ifindex == standing[device].ifindex:
+                assert stamp == old_stamps[device]
+            else:
+                assert stamp not in used and stamp % 2**32 == standing[device].ifindex
+            used.add(stamp)
+        changed = tracker.changed_since(tracker.scanned_at)
+        assert tracker.has_news() == bool(tracker.stamps != scanned or changed)
+        if scan:
+            tracker.mark_scanned()
+            scanned = dict(tracker.stamps)
+
+
+def test_stamps_of_the_first_dump_are_bare_in_any_order():
+    tracker = Tracker()
+    tracker.replace([link(9, "a"), link(2, "b")])
+
+    assert tracker.stamps == {"tap9": 9, "tap2": 2}
+
+
+def test_nothing_is_kept_of_dead_devices_even_without_a_scan():
+    tracker = Tracker("mac")
+    for ifindex in range(1, 100, 2):
+        for index, up in ((ifindex, False), (ifindex + 1, False), (ifindex + 1, True)):
+            tracker.update(index, link(index, str(ifindex), up))
+        tracker.update(ifindex, None)
+        tracker.update(ifindex + 1, None)
+
+    assert not any(value for value in vars(tracker).values() if isinstance(value, (dict, set)))
