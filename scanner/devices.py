@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -174,6 +175,13 @@ class DeviceScanner:
         if self._reader is not None:
             self._reader.join(timeout=1)  # in a signal handler, we may hold its lock
         self._leave()
+
+    def _settle(self, quiet: float, longest: float) -> None:
+        """For this package: let a burst end, so that its many messages make one scan."""
+        end, seen = time.monotonic() + longest, None
+        while self.wait(0) and seen != self.stats.events and time.monotonic() < end:
+            seen = self.stats.events
+            time.sleep(quiet)
 
     def _links_now(self) -> dict[str, Link]:
         """For this package: the links, fresh, and taking nothing from the next scan."""

@@ -39,7 +39,7 @@ class HotplugReconciler:
     :param found: a `DeviceScanner(key="mac")`, or a call that returns the MACs now.
     :param attach: asks for the device with that MAC; it may show up later.
     :param detach: asks for its removal.
-    :param appear_timeout: how long either may take before it counts as failed.
+    :param appear_timeout: how long either may take, and how long it must then last.
     :param poll_interval: how soon to look again while one is under way.
     """
 
@@ -64,6 +64,7 @@ class HotplugReconciler:
         policy = RetryPolicy(max_attempts, retry_delay, cooldown)
         self._ledger: RetryLedger[tuple[str, str]] = RetryLedger(policy, clock)
         self._under_way: dict[tuple[str, str], float] = {}  # job -> deadline
+        self._on_trial: dict[tuple[str, str], float] = {}  # done, but it may not last
         self._last_found: set[str] = set()
 
     def reconcile(self, expected: Iterable[str]) -> Progress:
@@ -71,13 +72,17 @@ class HotplugReconciler:
         wanted = _macs([expected] if isinstance(expected, str) else expected)
         if self._read() and [job for job in self._jobs(wanted) if self._advance(job)]:
             self._read()  # a call may have worked on the spot
-        waits = [self._wait_for(job) for job in self._jobs(wanted)]
+        jobs = self._jobs(wanted)
+        # A call that is no longer wanted may still take effect, and need undoing.
+        waits = [self._wait_for(job) for job in {*jobs, *self._under_way}]
         if (_READING, _READING) in self._ledger.failures:
             waits = [self._ledger.wait_for((_READING, _READING))]
         return Progress(
             missing=wanted - self._last_found,
             extra=self._last_found - wanted,
-            failed={mac: error for (_, mac), error in self._ledger.parked().items()},
+            failed={
+                j[1]: why for j, why in self._ledger.parked().items() if j not in self._on_trial
+            },
             next_in=min(waits, default=None),
         )
 
@@ -103,9 +108,20 @@ class HotplugReconciler:
         # Detaching comes first, as it may free the slot that an attach needs.
         jobs = [("detach", mac) for mac in sorted(self._last_found - wanted)]
         jobs += [("attach", mac) for mac in sorted(wanted - self._last_found)]
-        for job in {*self._ledger.failures, *self._under_way} - {*jobs, (_READING, _READING)}:
-            self._ledger.forget(job)
-            self._under_way.pop(job, None)
+        now = self._clock()
+        for job in {*self._ledger.failures, *self._under_way, *self._on_trial}:
+            verb, mac = job
+            if job in jobs:
+                if self._on_trial.pop(job, now) > now:
+                    self._fail(job, "the device " + ("went" if verb == "attach" else "came back"))
+            elif verb != _READING:
+                done = (mac in self._last_found) == (verb == "attach")
+                if (done or self._under_way.get(job, now) <= now) and job in self._under_way:
+                    del self._under_way[job]
+                    self._on_trial[job] = now + self._appear_timeout
+                if (mac in wanted) != (verb == "attach") or self._on_trial.get(job, now) <= now:
+                    self._on_trial.pop(job, None)
+                    self._ledger.forget(job)
         return jobs
 
     def _advance(self, job: tuple[str, str]) -> bool:

@@ -20,18 +20,17 @@ def unpatched(module: str) -> Any:
     return patcher.original(module) if patcher else importlib.import_module(module)
 
 
-def wait_readable(fds: Sequence[int], timeout: float | None) -> None:
-    """Sleep until one of `fds` is readable, or for at most `timeout` seconds."""
+def wait_readable(fds: Sequence[int], timeout: float | None) -> list[int]:
+    """Return those of `fds` that are readable, after at most `timeout` seconds."""
     if timeout is not None:
         timeout = max(0.0, min(timeout, _LONGEST_SLEEP))
     # Eventlet removes poll(); only its select() copes with descriptors past 1023.
     if not hasattr(select, "poll"):
-        select.select(fds, (), (), timeout)
-        return
+        return list(select.select(fds, (), (), timeout)[0])
     poller = select.poll()
     for fd in fds:
         poller.register(fd, select.POLLIN)
-    poller.poll(None if timeout is None else timeout * 1000)
+    return [fd for fd, _ in poller.poll(None if timeout is None else timeout * 1000)]
 
 
 class Deadline:

@@ -16,7 +16,7 @@ class FakeNova(ThreadingHTTPServer):
         self.requests = 0
         self.token = None  # any token is good until Keystone is asked for one
         self.codes = {}  # server -> the code of its events
-        self.fault = lambda events: None  # returns a status, "drop" or "page" to spoil a request
+        self.fault = lambda events: None  # or a status, "drop", "page" or "proxy"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def server_bind(self):
@@ -53,13 +53,14 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "drop":
             self.connection.shutdown(socket.SHUT_RDWR)
         elif fault:
-            self._answer(200 if fault == "page" else fault, {"message": "trouble"})
+            status = {"page": 200, "proxy": 400}.get(fault, fault)
+            self._answer(status, {"badRequest" if fault == 400 else "message": "trouble"})
         elif nova.token not in (None, self.headers["X-Auth-Token"]):
             self._answer(401, {})
         else:
             for event in body["events"]:
                 event["code"] = nova.codes.get(event["server_uuid"], 200)
-                if event["code"] == 200:
+                if event["code"] == 200 and event["name"].endswith("plugged"):
                     nova.times.append(time.monotonic())
                     nova.events.append((event["tag"], event["name"].rpartition("-")[2]))
             self._answer(207 if any(e["code"] != 200 for e in body["events"]) else 200, body)

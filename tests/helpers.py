@@ -27,12 +27,12 @@ class Clock:
         return self.now
 
 
-def until(condition, patience=PATIENCE):
+def until(condition, patience=PATIENCE, every=0.005):
     """Return the first true value of `condition`."""
     end = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < end, "the condition never came true"
-        time.sleep(0.005)
+        time.sleep(every)
     return value
 
 

@@ -96,7 +96,8 @@ class Agent:
                 return part
 
             self._devices: DeviceScanner = own(DeviceScanner(names, "name", netns, receive_buffer))
-            store: Store = own(Store(path, ifindex_space(netns)))
+            self._netns, self._space = netns, ifindex_space(netns)
+            store: Store = own(Store(path, self._space))
             self._store = store
             self._delivery: Delivery = own(Delivery(store))
             self._bindings = Bindings(managed, store.states)
@@ -181,6 +182,11 @@ class Agent:
         self._require_open()
         return self._delivery.add(sink, name)
 
+    def forget_sink(self, name: str) -> None:
+        """Drop the place of a sink that is gone, so that it gets no old news if it returns."""
+        if name in self._store.cursors:
+            self._store.save_cursor(name, None)
+
     def bind(self, port: Port) -> None:
         """Bind `port` to this host, or give a bound one new settings."""
         self._require_own_ports()
@@ -231,7 +237,7 @@ class Agent:
     def status(self) -> dict[str, Any]:
         """Return what `l2-scanner status --json` prints."""
         store, failures = self._store, self._reconciler.ledger.failures.copy()
-        errors = [self._file.error, store.error, *self.notices.copy().values()]
+        errors = [self._file.error, store.error, self._netns_error(), *self.notices.copy().values()]
         rows = port_rows(store.states.copy(), self._bindings.ports(), failures, time.monotonic())
         return {
             "running": not self._finished.is_set(),
@@ -243,6 +249,13 @@ class Agent:
             "sinks": self._delivery.status(),
             "ports": rows,
         }
+
+    def _netns_error(self) -> str | None:
+        # Our sockets keep the old namespace alive, where nothing will happen again.
+        with contextlib.suppress(ScannerError):
+            if self._netns is None or ifindex_space(self._netns) == self._space:
+                return None
+        return f'network namespace "{printable(self._netns)}" is gone or new; restart the agent'
 
     def _claim(self, thread: threading.Thread) -> None:
         self._require_open()

@@ -107,12 +107,14 @@ def decide(was: State, now: Facts, attach_grace: float) -> Plan:
         return Plan(state, notes, Action.PREPARE if port.is_compute else Action.NONE)
 
     # New settings that call for another bridge are not drift.
-    if now.fit is Fit.CUT and state.plugged and was.port == port:
+    worked = (state.plugged or state.applied) and was.port and was.port.bridge == port.bridge
+    if now.fit is Fit.CUT and worked and (port.admin_state_up or not link.up):
         cut_at = now.now if state.cut_at is None else state.cut_at
         if now.now < cut_at + DRIFT_HOLD:
             return Plan(state._replace(cut_at=cut_at), notes, Action.NONE, cut_at + DRIFT_HOLD)
-        notes.append(Note(UNPLUGGED, "drift", port, state.ifindex))
-        state = state._replace(plugged=False, owed="drift")
+        if state.plugged:
+            notes.append(Note(UNPLUGGED, "drift", port, state.ifindex))
+            state = state._replace(plugged=False, owed="drift")
     state = state._replace(cut_at=None)
 
     # libvirt fails if somebody else attaches its tap first.
@@ -133,8 +135,8 @@ def succeeded(plan: Plan) -> Plan:
     if plan.action is Action.WIRE:
         state = state._replace(wired=state.port, applied=True, attached=True, loose_at=None)
         return _report_plugged(plan._replace(state=state))
-    if plan.action is Action.UNWIRE:  # there may be a next port to wire
-        return plan._replace(state=state._replace(wired=None), look_again_at=0.0)
+    if plan.action is Action.UNWIRE:
+        state = state._replace(wired=None)
     return plan._replace(state=state)
 
 
@@ -162,7 +164,7 @@ def _notice(was: State, now: Facts) -> tuple[State, list[Note]]:
             break
     same_life, same_problem = was.stamp == now.stamp, not is_new_problem(was, now)
     state = State(
-        bound=now.bound,
+        bound=now.bound and bool(now.port or now.link),  # or the dead would be kept for ever
         port=now.port,
         stamp=now.stamp,
         ifindex=now.link.ifindex if now.link else None,

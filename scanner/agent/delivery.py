@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from scanner.agent.statefile import Cursor
 from scanner.agent.store import Store
 from scanner.errors import ConfigError
 from scanner.notify.event import Event, Sink
@@ -40,16 +41,21 @@ class Subscriber(Sink):
 
 
 class _Follower:
-    def __init__(self, sink: Sink, name: str | None, position: int) -> None:
+    def __init__(self, sink: Sink, name: str | None, cursor: Cursor) -> None:
         self.sink = sink
         self.name = name  # only a sink with a name keeps its place across restarts
         self.label = printable(name or "subscriber")
-        self.given = position  # handed to the sink
-        self.done = position  # and no longer in its queue
+        self.cursor = cursor
         self.lost = 0
         self.error: str | None = None
         self.stopping = threading.Event()
         self.thread: threading.Thread | None = None
+
+    @property
+    def done(self) -> int:
+        """The sink is through with every event up to this one."""
+        seq, held = self.cursor
+        return held[0] - 1 if held else seq
 
 
 class Delivery:
@@ -66,11 +72,11 @@ class Delivery:
         with self._moved:
             if name is not None and any(other.name == name for other in self._followers):
                 raise ConfigError(f'there is a sink called "{printable(name)}" already')
-            position = store.head
+            cursor = Cursor(store.head)
             if name is not None:
-                position = min(store.cursors.get(name, position), position)
-                store.save_cursor(name, position)
-            follower = _Follower(sink, name, position)
+                cursor = min(store.cursors.get(name, cursor), cursor, key=lambda each: each.seq)
+                store.save_cursor(name, cursor)
+            follower = _Follower(sink, name, cursor)
             self._followers.append(follower)
         follower.thread = threading.Thread(
             target=self._follow, args=(follower,), name="l2-scanner-sink", daemon=True
@@ -88,7 +94,7 @@ class Delivery:
 
     def slowest(self) -> int:
         with self._moved:
-            return min((follower.given for follower in self._followers), default=self._store.head)
+            return min((follower.done for follower in self._followers), default=self._store.head)
 
     def drain(self, timeout: float | None) -> bool:
         """Wait until every sink has what is committed now."""
@@ -102,7 +108,12 @@ class Delivery:
         with self._moved:
             head = self._store.head
             return [
-                {"name": f.label, "backlog": head - f.done, "lost": f.lost, "error": f.error}
+                {
+                    "name": f.label,
+                    "backlog": head - f.cursor.seq + len(f.cursor.held),
+                    "lost": f.lost,
+                    "error": f.error,
+                }
                 for f in self._followers
             ]
 
@@ -122,14 +133,16 @@ class Delivery:
 
     def _follow(self, follower: _Follower) -> None:
         events: list[Event] = []
+        given, again = follower.cursor  # `again` was in the sink's queue at the last stop
         failures = 0
         while self._await_work(follower):
             try:
-                events = events or self._read(follower)
+                events = events or self._read(follower, given, again)
                 if events:
                     follower.sink.deliver(events)
-                    follower.given, events = events[-1].seq, []
-                self._advance(follower)
+                    given, events = max(given, events[-1].seq), []
+                again = ()
+                self._advance(follower, given)
                 if failures:
                     LOG.warning("Sink %s takes events again", follower.label)
                 failures = 0
@@ -144,23 +157,25 @@ class Delivery:
     def _await_work(self, follower: _Follower) -> bool:
         with self._moved:
             self._moved.wait_for(
-                lambda: follower.stopping.is_set() or self._store.head > follower.given,
-                _BACKLOG_POLL if follower.done < follower.given else None,
+                lambda: follower.stopping.is_set() or self._store.head > follower.cursor.seq,
+                _BACKLOG_POLL if follower.cursor.held else None,
             )
         return not follower.stopping.is_set()
 
-    def _read(self, follower: _Follower) -> list[Event]:
-        events = self._store.read(follower.given)
-        if events and (lost := events[0].seq - follower.given - 1):
+    def _read(self, follower: _Follower, after: int, also: tuple[int, ...]) -> list[Event]:
+        events = self._store.read(after, also)
+        last = max(after, events[-1].seq) if events else after
+        if lost := last - after + len(also) - len(events):
             follower.lost += lost
             LOG.error("Sink %s fell behind the journal and lost %d events", follower.label, lost)
         return events
 
-    def _advance(self, follower: _Follower) -> None:
-        oldest, follower.error = follower.sink.backlog() or (follower.given + 1, None)
-        if oldest - 1 > follower.done:
+    def _advance(self, follower: _Follower, given: int) -> None:
+        held, follower.error = follower.sink.backlog()
+        cursor = Cursor(given, tuple(sorted(held)))
+        if cursor != follower.cursor:
             if follower.name is not None and not follower.stopping.is_set():
-                self._store.save_cursor(follower.name, oldest - 1)
+                self._store.save_cursor(follower.name, cursor)
             with self._moved:
-                follower.done = oldest - 1
+                follower.cursor = cursor
                 self._moved.notify_all()

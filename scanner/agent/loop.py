@@ -52,9 +52,9 @@ class Loop:
             fds = [self._devices.fileno(), self._bell.fileno()]
             while not self._stopping:
                 wake_at = self._pass()
-                if not self._reconciler.queue and not self._stopping:
+                if self._reconciler.first_ticket() is None and not self._stopping:
                     wait_readable(fds, None if wake_at is None else wake_at - time.monotonic())
-                    self._settle()
+                    self._devices._settle(_QUIET, _LONGEST_SETTLE)
         finally:
             self._over = True
             for done in [*self._asked.copy(), *(done for _, done in self._promised)]:
@@ -89,8 +89,7 @@ class Loop:
             reconciler.enqueue(self._bindings.take_touched())
             self._scan()
         finally:
-            place = reconciler.taken + len(reconciler.queue)
-            self._promised.extend((place, done) for done in asked)
+            self._promised.extend((reconciler.tickets, done) for done in asked)
         reconciler.work_queue(_NEWS_SLICE)
         commit_at = self._commit()
         due = reconciler.next_timer()
@@ -98,7 +97,8 @@ class Loop:
             self._scan()  # timers must see what the queue's work just did
             reconciler.work_timers(_RETRY_SLICE)
             commit_at = self._commit()
-        while self._promised and self._promised[0][0] <= reconciler.taken:
+        first = reconciler.first_ticket()
+        while self._promised and (first is None or self._promised[0][0] < first):
             self._promised.popleft()[1].set()
         return min((t for t in (commit_at, reconciler.next_timer()) if t is not None), default=None)
 
@@ -116,12 +116,3 @@ class Loop:
                 self._on_scan(info)
             except Exception:
                 LOG.exception("on_scan raised")
-
-    def _settle(self) -> None:
-        """Let a burst end, so that one tap's several messages make one pass."""
-        end, seen = time.monotonic() + _LONGEST_SETTLE, None
-        while self._devices.wait(0) and seen != self._devices.stats.events:
-            seen = self._devices.stats.events
-            if time.monotonic() >= end:
-                return
-            time.sleep(_QUIET)

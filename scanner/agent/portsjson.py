@@ -114,8 +114,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             fields[field] = key
             continue
         value = value.strip() if isinstance(value, str) else value
-        if fields.setdefault(field, value) != value:
-            fields[field] = _Twice
+        fields[field] = _Twice if field in fields and fields[field] != value else value
     return fields
 
 

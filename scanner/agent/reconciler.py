@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import heapq
 import logging
 import time
@@ -36,8 +37,11 @@ class Reconciler:
     ) -> None:
         self.attach_grace = 0.0
         self.ledger: RetryLedger[str] = RetryLedger(RetryPolicy(), clock)
-        self.queue: dict[str, None] = dict.fromkeys(store.states)  # oldest first, each once
-        self.taken = 0  # from the queue so far
+        self.tickets = 0  # handed out so far
+        # Device -> ticket, oldest first. Links have their own queue, so that a
+        # VM that boots does not wait behind a large ports file.
+        self._link_news = collections.OrderedDict.fromkeys(sorted(store.states), 0)
+        self._port_news: collections.OrderedDict[str, int] = collections.OrderedDict()
         self.info: DeviceInfo | None = None
         self._devices = devices
         self._bindings = bindings
@@ -57,11 +61,16 @@ class Reconciler:
             self._first_start = set(info["current"])
         self._outlived_loss |= info["updated"] - info.replugged
         self._changed |= info.changed
-        self.enqueue(info["removed"] | info["updated"] | info.changed | info["added"])
+        self._add(self._link_news, info["removed"] | info["updated"] | info.changed | info["added"])
         return info
 
     def enqueue(self, devices: Iterable[str]) -> None:
-        self.queue.update(dict.fromkeys(sorted(devices)))
+        self._add(self._port_news, devices)
+
+    def first_ticket(self) -> int | None:
+        """Return the oldest ticket that is still queued; None if all have been served."""
+        queues = self._link_news, self._port_news
+        return min((next(iter(queue.values())) for queue in queues if queue), default=None)
 
     def retry_now(self) -> None:
         self.ledger.expedite()
@@ -74,15 +83,16 @@ class Reconciler:
         return self._heap[0][0] if self._heap else None
 
     def work_queue(self, seconds: float) -> None:
-        """Take devices with news for about `seconds`, and at least one."""
+        """Take devices with news for about `seconds`, and at least one of each queue."""
         end = self._clock() + seconds
-        while self.queue:
-            device = next(iter(self.queue))
-            del self.queue[device]
-            self.taken += 1
-            self._step(device)
-            if self._clock() >= end:
-                return
+        for queue in (self._link_news, self._port_news):
+            while queue:
+                device = queue.popitem(last=False)[0]
+                self._link_news.pop(device, None)
+                self._port_news.pop(device, None)
+                self._step(device)
+                if self._clock() >= end:
+                    break
 
     def work_timers(self, seconds: float) -> None:
         """Take devices whose time has come. The last scan must be fresh."""
@@ -93,6 +103,11 @@ class Reconciler:
             self._step(device)
             if self._clock() >= start + seconds:
                 return
+
+    def _add(self, queue: dict[str, int], devices: Iterable[str]) -> None:
+        self.tickets += 1
+        for device in sorted(devices):
+            queue.setdefault(device, self.tickets)
 
     def _step(self, device: str) -> None:
         now = self._facts(device)
@@ -122,6 +137,8 @@ class Reconciler:
             failure and plan.action is not Action.NONE and failure.retry_at,
         ]
         self._set_timer(device, min((t for t in times if isinstance(t, float)), default=None))
+        if plan.action is Action.UNWIRE and plan.state.wired is None:
+            self._step(device)  # there may be a next port to wire
 
     def _facts(self, device: str) -> Facts:
         assert self.info is not None

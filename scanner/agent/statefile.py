@@ -23,7 +23,7 @@ BEGIN;
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 CREATE TABLE ports (device TEXT PRIMARY KEY, state TEXT NOT NULL) WITHOUT ROWID;
 CREATE TABLE journal (seq INTEGER PRIMARY KEY, event TEXT NOT NULL);
-CREATE TABLE sinks (name TEXT PRIMARY KEY, seq INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE sinks (name TEXT PRIMARY KEY, seq INTEGER NOT NULL, held TEXT NOT NULL) WITHOUT ROWID;
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
@@ -31,9 +31,14 @@ COMMIT;
 _STALE = -1  # a stamp that no live device has
 
 
+class Cursor(NamedTuple):
+    seq: int  # the last event that the sink took
+    held: tuple[int, ...] = ()  # those of them that were still in its own queue
+
+
 class Contents(NamedTuple):
     states: dict[str, State]
-    cursors: dict[str, int]
+    cursors: dict[str, Cursor]
     head: int  # the last seq
     space: str | None  # the boot and namespace of the ifindexes; None if never used
 
@@ -127,9 +132,10 @@ def _read(db: sqlite3.Connection, path: Path) -> Contents:
     if (verdict := one("PRAGMA quick_check(1)")) != "ok":
         raise ValueError(verdict)
     meta = dict(db.execute("SELECT key, value FROM meta"))
+    sinks = db.execute("SELECT name, seq, held FROM sinks")
     return Contents(
         {json.loads(d): _decode_state(s) for d, s in db.execute("SELECT device, state FROM ports")},
-        {json.loads(name): int(seq) for name, seq in db.execute("SELECT name, seq FROM sinks")},
+        {json.loads(name): Cursor(int(seq), tuple(json.loads(held))) for name, seq, held in sinks},
         one("SELECT coalesce(max(seq), 0) FROM journal"),
         meta.get("space"),
     )

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from scanner.agent import statefile
 from scanner.agent.decide import Note, State
+from scanner.agent.statefile import Cursor
 from scanner.errors import ScannerError
 from scanner.notify.event import Event, timestamp
 from scanner.text import describe, printable
@@ -22,6 +23,7 @@ from scanner.text import describe, printable
 LOG = logging.getLogger(__name__)
 
 JOURNAL_EVENTS = 100_000
+_PAGE = 2000
 _RETRY_SECONDS = 1.0
 
 
@@ -102,20 +104,25 @@ class Store:
         self.error = self.retry_at = None
         return events
 
-    def read(self, after: int) -> list[Event]:
-        """Return the committed events that follow `after` and are still kept."""
+    def read(self, after: int, also: Iterable[int] = ()) -> list[Event]:
+        """Return the events numbered `also` and a page of those that follow `after`."""
+        select = "SELECT seq, event FROM journal WHERE"
         with self._lock:
-            query = "SELECT seq, event FROM journal WHERE seq > ? ORDER BY seq"
-            rows = self._connection().execute(query, (after,)).fetchall()
+            db = self._connection()
+            rows = [row for seq in also for row in db.execute(f"{select} seq = ?", (seq,))]
+            rows += db.execute(f"{select} seq > ? ORDER BY seq LIMIT {_PAGE}", (after,))
         return [Event(seq, **json.loads(body)) for seq, body in rows]
 
-    def save_cursor(self, sink: str, seq: int) -> None:
-        """Note that `sink` has all events up to `seq`."""
+    def save_cursor(self, sink: str, cursor: Cursor | None) -> None:
+        """Note how far `sink` has got; None forgets it."""
         with self._lock:
-            self.cursors[sink] = seq
+            if cursor is None:
+                self.cursors.pop(sink, None)
+            else:
+                self.cursors[sink] = cursor
             try:
                 with self._connection() as db:
-                    db.execute("REPLACE INTO sinks VALUES (?, ?)", (json.dumps(sink), seq))
+                    self._write_cursors(db)
             except sqlite3.Error:
                 self._meta_unsaved = True  # it goes with the next commit, which reports errors
 
@@ -138,8 +145,7 @@ class Store:
     def _write(self, db: sqlite3.Connection, drop_up_to: int) -> None:
         if self._meta_unsaved:
             db.execute("REPLACE INTO meta VALUES ('space', ?)", (self._space,))
-            cursors = [(json.dumps(sink), seq) for sink, seq in self.cursors.items()]
-            db.executemany("REPLACE INTO sinks VALUES (?, ?)", cursors)
+            self._write_cursors(db)
         for device in self._devices:
             if state := self.states.get(device):
                 row = json.dumps(device), statefile.encode_state(state)
@@ -151,6 +157,11 @@ class Store:
             db.execute("INSERT INTO journal VALUES (?, ?)", (body.pop("seq"), json.dumps(body)))
         if self._events:
             db.execute("DELETE FROM journal WHERE seq <= ?", (drop_up_to,))
+
+    def _write_cursors(self, db: sqlite3.Connection) -> None:
+        db.execute("DELETE FROM sinks")
+        rows = [(json.dumps(name), c.seq, json.dumps(c.held)) for name, c in self.cursors.items()]
+        db.executemany("INSERT INTO sinks VALUES (?, ?, ?)", rows)
 
     def _failed(self, error: sqlite3.Error) -> None:
         message = f"cannot write state file {printable(self.path)}: {describe(error)}"

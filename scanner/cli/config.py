@@ -29,6 +29,7 @@ LOG_FLAGS: list[Any] = [*log_options.common_cli_opts, *log_options.logging_cli_o
 _LOG_OPTIONS = [option for _, group in log_options.list_opts() for option in group]
 _LOG_KEYS = {"logfile", "logdir", "log_config", *(option.dest for option in _LOG_OPTIONS)}
 _KEYS = [option.name for option in options.OPTIONS]
+_DOLLAR = '"$" starts the name of another option; write "$$" for a dollar sign'
 _LISTS = {"prefixes", "default_log_levels", "valid_interfaces"}
 
 
@@ -72,7 +73,7 @@ class Config:
         entry = self.entries.get((section, option.dest))
         cause = describe(error).rpartition("is not valid: ")[2]
         if entry and "$" in entry.value:
-            cause = '"$" starts the name of another option; write "$$" for a dollar sign'
+            cause = _DOLLAR
         elif option.secret:
             cause = "not a valid value"
         value = f" = {entry.value[:60]}" if entry and not (option.secret or entry.secret) else ""
@@ -99,7 +100,12 @@ def load(sources: Sequence[tuple[str, str]], flags: Sequence[str] = ()) -> Confi
         config = Config(conf, entries)
         # oslo.config would check the options that are also flags, and exit by itself.
         _check_flag_options(entries)
-        conf(arguments, PROJECT, PROJECT, default_config_files=[], default_config_dirs=[])
+        try:
+            conf(arguments, PROJECT, PROJECT, default_config_files=[], default_config_dirs=[])
+        except (cfg.Error, RecursionError) as error:
+            stray = (e for e in entries.values() if e.section == DEFAULT and "$" in e.value)
+            key = next((entry.key for entry in stray), "a flag")
+            raise config.problem(DEFAULT, key, f"{key}: {_DOLLAR} ({describe(error)})") from None
     config.check(DEFAULT, (option for option in _LOG_OPTIONS if option.dest in conf))
     config.check(GROUP, options.OPTIONS)
     _anchor_paths(config)

@@ -7,19 +7,20 @@ import logging
 import os
 import signal
 from collections.abc import Callable
+from pathlib import Path
 
 from scanner import options
-from scanner.agent import Agent, PortsFile
+from scanner.agent import Agent, PortsFile, statefile
 from scanner.cli import config as configuration
 from scanner.cli import novaconfig, systemd
 from scanner.cli.config import Config
 from scanner.cli.supervisor import Supervisor
 from scanner.cli.terminal import set_up_logging
-from scanner.errors import ConfigError, ScannerError
+from scanner.errors import ConfigError
 from scanner.netlink.namespace import inside
 from scanner.notify import JsonLinesSink, Sink
 from scanner.options import GROUP
-from scanner.text import printable
+from scanner.text import describe, printable
 
 LOG = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ Sinks = dict[str, tuple[object, Sink]]  # name -> the settings it was made from,
 def check_config(config: Config, args: argparse.Namespace) -> int:
     sinks, file = _check(config), _ports_file(config)
     ports = None if file is None else file.read()
+    statefile.load(Path(config.scanner.state_file).resolve())
     for option in options.OPTIONS:
         print(f"{option.name} = {printable(options.show(config.scanner[option.name]))}".rstrip())
     print(f"The Nova sink is {'on' if 'nova' in sinks else 'off'}.")
@@ -48,15 +50,20 @@ def run_agent(config: Config, args: argparse.Namespace) -> int:
         daemon = _Daemon(agent, config, args)
         daemon.set_sinks(sinks)
         supervisor.start(agent)
-        while not supervisor.stopping and not agent.flush(0.5, sinks=False):
-            daemon.reload_if(supervisor.wait(0))
-        LOG.info("Started, %s", "wiring ports" if config.scanner.ports_file else "only observing")
-        systemd.notify("READY=1")
+
+        def catch_up() -> bool:
+            """Wait for the loop, with an ear for signals; false on a stop."""
+            while not supervisor.stopping and not agent.flush(0.5, sinks=False):
+                daemon.reload_if(supervisor.wait(0))
+            return not supervisor.stopping
+
+        if catch_up():
+            LOG.info("Started, %s", "wiring" if config.scanner.ports_file else "only observing")
+            systemd.notify("READY=1")
         interval = systemd.watchdog_interval()
         while not supervisor.stopping:
             daemon.reload_if(supervisor.wait(interval))
-            # The ping vouches for the loop, not for this thread.
-            if interval and not supervisor.stopping and agent.flush(interval, sinks=False):
+            if interval and catch_up():  # the ping vouches for the loop, not for this thread
                 systemd.notify("WATCHDOG=1")
         systemd.notify("STOPPING=1")
     LOG.info("Stopped; every link is left as it is")
@@ -78,20 +85,22 @@ class _Daemon:
         for name, (settings, sink) in sinks.items():
             if name not in self._sinks:
                 self._sinks[name] = settings, self._agent.add_sink(sink, name)
+        if "nova" not in sinks:
+            self._agent.forget_sink("nova")
 
     def reload_if(self, signals: set[int]) -> None:
         if signal.SIGHUP not in signals:
             return
         try:
             notice = self._reload()
-        except ScannerError as error:
-            notice = f"{error}; keeping the old settings"
-            set_up_logging(self._config, quiet=False)
+        except Exception as error:  # no config file may end a running agent
+            notice = f"{describe(error)}; keeping the old settings"
         self._agent.notices["reload"] = notice
         LOG.log(logging.ERROR if notice else logging.INFO, "Reload: %s", notice or "done")
         self._agent.retry_now()
 
     def _reload(self) -> str:
+        handlers = list(logging.getLogger().handlers)
         config = configuration.load(self._args.sources, self._args.log_flags)
         sinks, file = _check(config), _ports_file(config)
         was, now = self._at_start.scanner, config.scanner
@@ -99,7 +108,11 @@ class _Daemon:
             raise ConfigError("setting or unsetting ports_file needs a restart")
         if file is not None and file.path != self._config.scanner.ports_file:
             file.read()  # a mistyped path must not end the following of the old file
-        set_up_logging(config, quiet=False)
+        try:
+            set_up_logging(config, quiet=False)
+        except ConfigError:
+            logging.getLogger().handlers = handlers  # oslo.log takes them off first
+            raise
         self._config = config
         self._agent.tune(**config.tuning)
         self.set_sinks(sinks)
@@ -124,6 +137,11 @@ def _check(config: Config) -> Sinks:
     for name in ("state_file", "events_file"):
         if settings[name] and (cause := _unwritable(settings[name], name == "state_file")):
             raise config.problem(GROUP, name, f"{name} {settings[name]}: {cause}")
+    if config.conf.log_file or config.conf.log_dir:
+        path = os.path.join(config.conf.log_dir or "", config.conf.log_file or "agent.log")
+        if cause := _unwritable(os.path.abspath(path), False):
+            key = "log_file" if config.conf.log_file else "log_dir"
+            raise config.problem("DEFAULT", key, f"cannot log to {path}: {cause}")
     sinks: Sinks = {"events": (settings.events_file, JsonLinesSink(settings.events_file))}
     if nova := novaconfig.make_sink(config):
         sinks["nova"] = novaconfig.settings(config), nova

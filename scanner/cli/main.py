@@ -47,7 +47,8 @@ def _run(argv: Sequence[str]) -> int:
         config.conf.set_override("prefixes", prefixes, options.GROUP)
     if getattr(args, "netns", None) is not None:
         config.conf.set_override("netns", args.netns.replace("$", "$$"), options.GROUP)
-    set_up_logging(config, quiet=args.name != "agent")
+    if args.name != "check-config":  # which must see the agent's log settings, and not use them
+        set_up_logging(config, quiet=args.name != "agent")
     return int(args.run(config, args))
 
 

@@ -34,9 +34,9 @@ def make_sink(config: Config) -> NovaSink | None:
         raise switch.problem('[nova] needs keystoneauth1: install the "nova" extra') from None
 
     conf = config.conf
-    general = [*loading.get_session_conf_options(), *loading.get_adapter_conf_options()]
+    switches = loading.get_auth_common_conf_options()
+    general = [*switches, *loading.get_session_conf_options(), *loading.get_adapter_conf_options()]
     conf.register_opts(general, NOVA)
-    loading.register_auth_conf_options(conf, NOVA)
     config.check(NOVA, general)
     conf.set_default("service_type", "compute", NOVA)
     if not {"valid_interfaces", "interface"} & given.keys():
@@ -45,7 +45,8 @@ def make_sink(config: Config) -> NovaSink | None:
         conf.set_default("valid_interfaces", [named] if named else ["internal", "public"], NOVA)
     try:
         section = conf[NOVA].auth_section or NOVA
-        loading.register_auth_conf_options(conf, section)
+        conf.register_opts(switches, section)
+        config.check(section, switches)
         if not conf[section].auth_type:
             raise switch.problem(f"[{section}] has no auth_type")
         conf.set_override("auth_type", conf[section].auth_type.lower(), section)

@@ -144,8 +144,9 @@ class Monitor:
             self._tracker.replace(links.values())
             self._apply(queued)
         else:
-            # With a gap in it the queue could undo what the dump knows.
-            self._apply(queued)
+            # With a gap in it the queue could undo what the dump knows. Ahead of
+            # the first dump it would also salt stamps that must be bare.
+            self._apply(queued if self._tracker.tick else [])
             self._tracker.replace(links.values())
         self.behind = not whole
 

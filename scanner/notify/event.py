@@ -41,12 +41,12 @@ class Sink:
         """Take `events`, in order. If this raises, they are offered again later."""
         raise NotImplementedError
 
-    def backlog(self) -> tuple[int, str | None] | None:
-        """For a sink with a queue: the lowest `seq` still in it, and any error.
+    def backlog(self) -> tuple[Sequence[int], str | None]:
+        """For a sink with a queue: the `seq` of each event still in it, and any error.
 
-        After a restart the sink is fed again from that event on.
+        After a restart the sink is given those events again.
         """
-        return None
+        return (), None
 
     def close(self) -> None:
         """Free what the sink holds."""

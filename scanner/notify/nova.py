@@ -58,10 +58,10 @@ class NovaSink(Sink):
                 self._thread.start()
             self._moved.notify_all()
 
-    def backlog(self) -> tuple[int, str | None] | None:
+    def backlog(self) -> tuple[Sequence[int], str | None]:
         with self._moved:
-            oldest = self._outbox.oldest()
-            return None if oldest is None else (oldest, self._error or self._outbox.why_deferred())
+            seqs = self._outbox.seqs()
+            return seqs, (self._error or self._outbox.why_deferred()) if seqs else None
 
     def flush(self, timeout: float | None = None) -> bool:
         """Wait until nothing is left to send."""
@@ -112,6 +112,8 @@ class NovaSink(Sink):
             log=False,
             timeout=self._adapter.session.timeout or _TIMEOUT,
         )
+        if response.status_code == 400 and "badRequest" not in response.text:
+            raise ValueError("400 from something that is not Nova; is the endpoint right?")
         if response.status_code not in (200, 207):
             return response.status_code, []
         try:  # a proxy's 200 page is not an answer
@@ -142,8 +144,7 @@ class NovaSink(Sink):
                 return 0
             for key in batch:
                 self._outbox.send_last(key)
-        else:
-            self._outages += 1
+        self._outages += status != 500 or len(batch) > 1  # a lone port backs off by itself
         if problem != self._error:
             LOG.error("Cannot send events to Nova; they wait: %s", problem)
         self._error = problem

@@ -68,8 +68,8 @@ class Outbox:
         self._deferred.fail(key, why)
         return self._clock() - self._deferred_at.setdefault(key, self._clock())
 
-    def oldest(self) -> int | None:
-        return min((events[0].seq for events in self.ports.values()), default=None)
+    def seqs(self) -> list[int]:
+        return [event.seq for events in self.ports.values() for event in events]
 
     def why_deferred(self) -> str | None:
         return next((failure.error for failure in self._deferred.failures.values()), None)

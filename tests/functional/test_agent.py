@@ -296,3 +296,20 @@ def test_misuse_is_named(start):
         Agent(ports="ports.json")
     with pytest.raises(ValueError, match="cooldown"):
         Agent(cooldown=float("nan"))
+
+
+def test_an_observer_forgets_devices_that_went(host, start):
+    host.add_tap("tap0")
+    agent, news = start()
+    host.delete("tap0")
+    news()
+
+    assert agent.status()["ports"] == []
+
+
+def test_status_tells_of_a_namespace_that_was_deleted(neighbour, start):
+    agent, _ = start(netns=neighbour.name)
+    assert agent.status()["errors"] == []
+    neighbour.close()
+
+    assert "restart the agent" in agent.status()["errors"][0]

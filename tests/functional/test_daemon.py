@@ -351,3 +351,38 @@ def test_nova_hears_what_still_matters_after_an_outage_and_a_kill(host, daemon):
         daemon.settle()
 
         assert nova.events == [(vm.id, "plugged"), (vm.id, "unplugged"), (vm.id, "plugged")]
+
+
+def test_a_restart_sends_nova_only_what_it_has_not_taken(host, daemon):
+    stuck, other = vm_port(8, device_id=A.id), vm_port(9)
+    with contextlib.closing(FakeNova()) as nova:
+        nova.codes[stuck.device_id] = 422
+        daemon.configure(nova_section(nova), attach_grace=0)
+        daemon.bind(stuck, other)
+        for port in (stuck, other):
+            host.add_tap(port.device)
+        daemon.start()
+        until(lambda: nova.events and daemon.status()["sinks"][1]["backlog"] == 1)
+        daemon.stop(signal.SIGKILL)
+        nova.codes.clear()
+        daemon.start()
+        daemon.settle()
+
+        assert nova.events == [(other.id, "plugged"), (stuck.id, "plugged")]
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "[DEFAULT]\nlog_file = /nowhere/log",
+        "[DEFAULT]\nlog_dir = $state_path/log",
+        "[nova]\nauth_type = $kind",
+    ],
+)
+def test_what_check_config_refuses_does_not_end_a_running_agent(running, tail):
+    running.configure(tail)
+    result = running.run("check-config")
+    running.reload()
+
+    assert result.returncode == 2 and f"{running.config}:6: " in result.stderr
+    assert "keeping the old settings" in running.status()["errors"][0]

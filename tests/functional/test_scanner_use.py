@@ -243,9 +243,10 @@ def test_importing_has_no_side_effects():
     output = python("""
 import logging, os, sys, threading
 before = os.listdir("/proc/self/fd")
-import scanner, scanner.agent, scanner.hotplug, scanner.notify.nova
+import scanner, scanner.agent, scanner.hotplug, scanner.neutron, scanner.notify.nova
 print(os.listdir("/proc/self/fd") == before, threading.active_count(), logging.root.handlers)
-print([m for m in sys.modules if m.startswith(("oslo", "pyroute2", "neutron", "eventlet", "keystone"))])
+heavy = "oslo", "pyroute2", "neutron", "eventlet", "keystone"
+print([name for name in sys.modules if name.startswith(heavy)])
 """)
 
     assert output == "True 1 []\n[]\n"

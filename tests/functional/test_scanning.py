@@ -240,7 +240,9 @@ def test_links_change_all_through_the_first_dump(host, mocker, receive_buffer):
 
         assert devices.stats.interrupted_dumps > 0
         assert bool(devices.stats.overflows) == bool(receive_buffer)
-        assert ifindexes(devices.scan_devices()) == host.kernel()
+        info = devices.scan_devices()
+        assert ifindexes(info) == host.kernel()
+        assert info["timestamps"]["tap200"] == info.links["tap200"].ifindex
 
 
 def test_a_failed_removal_is_not_repeated_for_a_device_that_is_back(host, devices, before):

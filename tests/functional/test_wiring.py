@@ -55,7 +55,7 @@ class Rig:
             reconciler.enqueue(self.bindings.take_touched())
             reconciler.scan()
             due = reconciler.next_timer()
-            if reconciler.queue:
+            if reconciler.first_ticket() is not None:
                 reconciler.work_queue(1)
             elif due is not None and due <= end:
                 self.clock.now = max(self.clock.now, due)
@@ -406,3 +406,32 @@ def test_nothing_is_remembered_of_ports_that_left(host, rig):
     rig.run()
 
     assert not rig.store.states and rig.reconciler.next_timer() is None
+
+
+def test_a_dying_admin_down_tap_is_not_repaired(host, rig):
+    rig.plug(PORT)
+    rig.bind(dataclasses.replace(PORT, admin_state_up=False))
+    rig.run()
+    host.attach(PORT.device, None)
+
+    assert rig.run(0.05) == [] and host.link(PORT.device).master is None
+    assert rig.run(0.1) == [] and host.link(PORT.device).master
+
+
+def test_drift_is_reported_though_the_settings_change_during_the_hold(host, rig):
+    rig.plug(PORT)
+    host.attach(PORT.device, None)
+    rig.run(0.03)
+    rig.bind(make_port(1, mtu=1400))
+
+    assert rig.run(1) == DRIFT
+
+
+def test_a_new_tap_does_not_wait_behind_a_large_binding(host, rig):
+    rig.bindings.replace(make_port(number) for number in range(1, 500))
+    rig.reconciler.enqueue(rig.bindings.take_touched())
+    host.add_tap(make_port(499).device)
+    rig.reconciler.scan()
+    rig.reconciler.work_queue(0)
+
+    assert [event.event for event in rig.store.commit()] == ["plugged"]

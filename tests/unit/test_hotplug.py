@@ -78,3 +78,32 @@ def test_a_bad_mac_is_refused_before_anything_is_detached(appliance):
         appliance.reconciler.reconcile(["eth0"])
 
     assert not appliance.detach.called
+
+
+def test_a_device_that_keeps_dropping_out_runs_out_of_attempts(appliance, clock):
+    appliance.attach.side_effect = appliance.macs.add
+    for _ in range(30):
+        progress = appliance.reconciler.reconcile([A, B])
+        appliance.macs.discard(B)
+        clock.now += 1
+
+    assert progress.failed == {B: "the device went"} and appliance.attach.call_count == 2
+
+
+def test_a_device_that_goes_long_after_its_attach_is_attached_at_once(appliance, clock):
+    appliance.attach.side_effect = appliance.macs.add
+    for _ in range(5):
+        assert appliance.reconciler.reconcile([A, B]).converged
+        appliance.macs.discard(B)
+        clock.now += 11
+
+
+@pytest.mark.parametrize("arrives", [False, True])
+def test_an_attach_that_is_no_longer_wanted_is_seen_to_its_end(appliance, arrives):
+    appliance.detach.side_effect = appliance.macs.remove
+    appliance.serve([A, B], 0)
+    assert not appliance.serve([A], 5).converged
+    if arrives:
+        appliance.macs.add(B)
+
+    assert appliance.serve([A], 5).converged and appliance.macs == {A}

@@ -45,7 +45,7 @@ def many(count):
 def test_events_go_in_batches_and_in_order_for_each_port(nova, sink):
     sink.deliver(many(250))
 
-    assert sink.flush(PATIENCE) and sink.backlog() is None and nova.requests == 3
+    assert sink.flush(PATIENCE) and sink.backlog() == ([], None) and nova.requests == 3
     assert all(nova.of(f"p{number}") == BOTH for number in range(250))
 
 
@@ -73,7 +73,7 @@ def test_a_server_with_no_host_is_retried_and_holds_up_no_other(nova, sink):
     sink.deliver(events("plugged"))
     until(lambda: nova.of("p"))
 
-    assert sink.backlog() == (early[0].seq, f"server {BAD} has no host")
+    assert sink.backlog() == ([event.seq for event in early], f"server {BAD} has no host")
     nova.codes.clear()
     assert sink.flush(PATIENCE) and nova.of("early") == BOTH
 
@@ -95,10 +95,10 @@ def test_one_bad_port_spoils_no_batch(nova, sink, status):
 
     until(lambda: len(nova.events) == 100)
     assert all(nova.of(f"p{number}") == BOTH for number in range(50))
-    until(lambda: (sink.backlog() is None) == (status == 400))
+    until(lambda: len(sink.backlog()[0]) == (status == 500))
 
 
-@pytest.mark.parametrize("fault", [403, 404, 500, 503, "drop", "page"])
+@pytest.mark.parametrize("fault", [403, 404, 500, 503, "drop", "page", "proxy"])
 def test_after_an_outage_only_what_still_matters_is_sent(nova, sink, fault):
     nova.fault = lambda batch: fault
     for name in ["plugged", *BOTH, *BOTH]:

@@ -8,6 +8,7 @@ from scanner import ScannerError
 from scanner.agent import store as store_module
 from scanner.agent.decide import Note, State
 from scanner.agent.delivery import Delivery, Subscriber
+from scanner.agent.statefile import Cursor
 from scanner.agent.store import Store
 from tests.helpers import PATIENCE, make_port, vm_port
 
@@ -33,7 +34,7 @@ def fill(path, events=1):
         for device, state in STATES.items():
             store.stage(device, state, [])
         store.stage(PORT.device, STATES[PORT.device], [PLUGGED] * events)
-        store.save_cursor("events", 1)
+        store.save_cursor("events", Cursor(1))
         return store.commit()
 
 
@@ -43,7 +44,7 @@ def test_a_file_of_format_1_opens_whole(tmp_path):
 
     with opened(tmp_path / "db") as store:
         (event,) = store.read(0)
-        assert (store.states, store.cursors, store.head) == (STATES, {"events": 1}, 1)
+        assert (store.states, store.cursors, store.head) == (STATES, {"events": Cursor(1)}, 1)
         assert (event.event, event.port_id, event.server_id) == ("plugged", PORT.id, PORT.device_id)
 
 

@@ -1,0 +1,260 @@
+"""`ScannerLoopMixin`."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from scanner.agent.decide import DRIFT_HOLD
+from scanner.diff import DeviceInfo, diff_devices
+from scanner.neutron.backlog import Backlog
+from scanner.neutron.manager import ScannerManagerMixin
+from scanner.neutron.watch import Watch
+from scanner.retry import RetryPolicy
+from scanner.text import describe, listing, printable
+
+if TYPE_CHECKING:
+    from neutron.plugins.ml2.drivers.agent._common_agent import CommonAgentLoop as _Base
+else:
+    _Base = object
+
+LOG = logging.getLogger(__name__)
+
+_REMOVAL_HOLD = 0.5
+_OUTAGE_BACKOFF = RetryPolicy(max_attempts=6, retry_delay=0.5, cooldown=10.0)
+_NO_SUCH_DEVICE = "00:00:00:00:00:00"
+
+
+class ScannerLoopMixin(_Base):  # type: ignore[misc]
+    """Goes before `CommonAgentLoop`. It polls if the manager has no scanner.
+
+    Its own names are private, so that they clash with no subclass's.
+    """
+
+    scanner_max_attempts = RetryPolicy.max_attempts
+    scanner_retry_delay = RetryPolicy.retry_delay
+    scanner_cooldown = RetryPolicy.cooldown
+    fullsync: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.__backlog = Backlog(RetryPolicy())
+        self.__watch = Watch(self.__keep_down)
+        self.__admin_down: set[Any] = set()
+        self.__stamps: Mapping[Any, Any] = {}
+        # While a batch runs: its devices that are not yet done, held or blamed.
+        self.__open: set[Any] | None = None
+        super().__init__(*args, **kwargs)
+
+    def start(self) -> None:
+        self.__watch.stopping = False
+        super().start()
+
+    def stop(self, graceful: bool = True) -> None:
+        self.__watch.stopping = True
+        self.__watch.wake()
+        super().stop(graceful)
+
+    def setup_rpc(self) -> None:
+        super().setup_rpc()
+        self.__watch.wake_after_calls(self.rpc_callbacks)
+
+    def scan_devices(self, previous: Mapping[str, Any] | None, sync: bool) -> DeviceInfo:
+        updated = set(self.rpc_callbacks.get_and_clear_updated_devices())
+        watch = self.__watch
+        mixed = isinstance(self.mgr, ScannerManagerMixin)
+        watch.scanner = self.mgr.device_scanner if mixed else None
+        updated |= watch.take_unsure()
+        current = self.mgr.get_all_devices()
+        stamps = self.mgr.get_devices_modified_timestamps(current)
+        if mixed and None in stamps.values():  # it went between the two calls
+            current = {device for device in current if stamps.get(device, 0) is not None}
+            stamps = {device: stamp for device, stamp in stamps.items() if stamp is not None}
+        if previous is None:
+            self.mgr.delete_unreferenced_arp_protection(current)
+        return diff_devices(previous, current, stamps, updated, sync)
+
+    def daemon_loop(self) -> None:
+        LOG.info("%s Agent RPC Daemon Started, on l2-scanner", self.agent_type)
+        watch, backlog = self.__watch, self.__backlog
+        backlog.ledger.policy = RetryPolicy(
+            self.scanner_max_attempts, self.scanner_retry_delay, self.scanner_cooldown
+        )
+        previous, outages = None, 0
+        watch.open()
+        try:
+            while not watch.stopping:
+                sync = previous is None or bool(outages) or self.fullsync
+                if self.fullsync:
+                    self.fullsync = False
+                    backlog.ledger.expedite()
+                try:
+                    previous = self.__scan(previous, sync)
+                    worked = self.__work(previous)
+                except Exception:
+                    LOG.exception("Error in agent loop")
+                    worked = False
+                outages = 0 if worked else outages + 1
+                next_in = backlog.next_in()
+                if outages or next_in != 0:
+                    self.iter_num += 1  # not before the first sync is through
+                if outages:
+                    pause = _OUTAGE_BACKOFF.delay(outages)
+                    LOG.warning("Out of sync with the plugin; syncing in %g s", pause)
+                    backlog.start_small()
+                    watch.back_off(pause)
+                elif next_in != 0:
+                    watch.sleep(min(self.polling_interval, next_in or self.polling_interval))
+        finally:
+            watch.close()
+
+    def process_network_devices(self, device_info: Mapping[str, Any]) -> Any:
+        # Before the details: fetching them sets BUILD, and BUILD -> DOWN tells Nova nothing.
+        for device in getattr(device_info, "replugged", ()):
+            LOG.info("Device %s was re-created; reporting it down first", printable(device))
+            self.plugin_rpc.update_device_down(self.context, device, self.agent_id, _host())
+        return super().process_network_devices(device_info)
+
+    def treat_devices_added_updated(self, devices: Iterable[Any]) -> Any:
+        if self.__open is not None:
+            going = self.__going(set(devices))
+            for device in going & self.__open:
+                self.__open.remove(device)
+                self.__backlog.hold(device, DRIFT_HOLD)
+            if not (devices := set(devices) - going):
+                return False
+        return super().treat_devices_added_updated(devices)
+
+    def _process_device_if_exists(self, device_details: Mapping[str, Any]) -> None:
+        device = device_details["device"]
+        self.__admin_down.discard(device)
+        if not device_details.get("admin_state_up", True):
+            self.__admin_down.add(device)
+            self.__watch.set_down_on_purpose(device)
+        if self.__open is None or device not in self.__open:
+            super()._process_device_if_exists(device_details)
+        elif not self.__watch.stopping:
+            try:
+                super()._process_device_if_exists(device_details)
+            except Exception as error:
+                if _is_messaging_error(error):  # the server may be failing for all
+                    raise
+                self.__blame(device, error)
+            else:
+                self.__backlog.done(device)
+            self.__open.remove(device)
+
+    def _report_state(self) -> None:
+        try:
+            counters = {"parked_devices": len(self.__backlog.ledger.parked())}
+            if isinstance(self.mgr, ScannerManagerMixin):
+                stats = dataclasses.asdict(self.mgr.device_scanner.stats)
+                counters.update({f"scanner_{name}": count for name, count in stats.items()})
+            self.agent_state["configurations"].update(counters)
+        except Exception:  # an exception would end the heartbeat for good
+            LOG.exception("Cannot read the scanner's counters")
+        super()._report_state()
+
+    def __scan(self, previous: Mapping[str, Any] | None, sync: bool) -> dict[str, Any]:
+        info = self.scan_devices(previous=previous, sync=sync)
+        hold = min(_REMOVAL_HOLD, self.polling_interval) if self.__watch.scanner else 0
+        self.__backlog.merge(info, previous["current"] if previous else (), hold)
+        self.__admin_down -= set(info["removed"]) | getattr(info, "replugged", set())
+        self.__stamps = info["timestamps"]
+        # The backlog knows what is still owed, so a sync repeats nothing that is done.
+        return {**info, "updated": set(), "removed": set()}
+
+    def __work(self, scan: Mapping[str, Any]) -> bool:
+        """Process one batch, and tell whether the agent is still in sync."""
+        batch = self.__backlog.take()
+        refilter = self.sg_agent.firewall_refresh_needed()
+        if batch is None and not refilter:
+            return True
+        batch = self.__backlog.batch() if batch is None else batch
+        batch.update(current=scan["current"], timestamps=scan["timestamps"])
+        pending = self.sg_agent.devices_to_refilter
+        unsettled = self.__open = batch["added"] | batch["updated"] | batch["removed"]
+        error: Exception | None = None
+        try:
+            failed = self.process_network_devices(batch)
+        except Exception as caught:
+            LOG.exception("Error while processing [%s]", listing(unsettled))
+            failed, error = True, caught
+        finally:
+            self.__open = None
+        if refilter or batch["updated"] - batch.replugged:
+            self.__watch.note_rpc_work(self.polling_interval)
+        if self.__watch.stopping:
+            return True
+        if not failed:
+            for device in unsettled:
+                self.__backlog.done(device)
+            return True
+        if refilter and error:  # setup_port_filters forgets them before its RPC
+            self.sg_agent.devices_to_refilter |= pending
+        if not unsettled or not self.__others_would_work():
+            return False
+        if len(unsettled) > 1:
+            self.__backlog.isolate(unsettled)
+        else:
+            self.__blame(unsettled.pop(), error)
+        return True
+
+    def __others_would_work(self) -> bool:
+        """Try the server and the firewall on no real device, to learn whose failure it was."""
+        try:
+            self.sg_agent.setup_port_filters(set(), {_NO_SUCH_DEVICE})
+            self.plugin_rpc.get_devices_details_list(
+                self.context, [_NO_SUCH_DEVICE], self.agent_id, host=_host()
+            )
+        except Exception as error:
+            LOG.warning("The server or the firewall fails for any device: %s", describe(error))
+            return False
+        return True
+
+    def __blame(self, device: Any, error: Exception | None) -> None:
+        why = describe(error) if error else "see the error above"
+        parked = self.__backlog.fail(device, why)
+        failure = self.__backlog.ledger.failures[device]
+        LOG.log(
+            logging.ERROR if parked else logging.WARNING,
+            "Device %s: attempt %d failed, next in %.3g s%s: %s",
+            printable(device),
+            failure.attempts,
+            self.__backlog.ledger.wait_for(device),
+            " (parked)" * failure.parked,
+            why,
+            exc_info=error if failure.attempts == 1 else None,
+        )
+
+    def __going(self, devices: set[Any]) -> set[Any]:
+        """Return the devices that the next scan may find gone. Their details must wait."""
+        stamps = self.mgr.get_devices_modified_timestamps(devices)
+        going = {d for d in devices if stamps.get(d) != self.__stamps.get(d)}
+        if unstamped := {d for d in devices if stamps.get(d, 0) is None}:
+            going |= unstamped.difference(self.mgr.get_all_devices())
+        return going | self.__watch.just_went_down(devices)
+
+    def __keep_down(self, devices: set[str]) -> None:
+        """libvirt sets a tap up last, and may come after us."""
+        for device in devices & self.__admin_down:
+            self.__watch.set_down_on_purpose(device)
+            try:
+                self.mgr.ensure_port_admin_state(device, False)
+            except Exception as error:
+                LOG.warning("Cannot set %s down again: %s", printable(device), describe(error))
+                self.__backlog.owe(device, "updated")
+
+
+def _host() -> Any:
+    from oslo_config import cfg
+
+    return cfg.CONF.host
+
+
+def _is_messaging_error(error: Exception) -> bool:
+    import oslo_messaging
+
+    rebuilt_from_the_servers = type(error).__name__.endswith("_Remote")
+    return rebuilt_from_the_servers or isinstance(error, oslo_messaging.MessagingException)
