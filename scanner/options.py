@@ -15,7 +15,7 @@ from scanner.retry import RetryPolicy
 
 GROUP = "scanner"
 PATHS = ("ports_file", "state_file", "events_file")
-NEED_RESTART = ("prefixes", "netns", "receive_buffer", "state_file")
+NEED_RESTART = ("prefixes", "netns", "receive_buffer", "state_file", "metrics_port", "metrics_host")
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "seconds": 1, "min": 60, "h": 3600}
 _BYTES = {"b": 1, "kib": 1 << 10, "mib": 1 << 20}
@@ -107,6 +107,12 @@ OPTIONS = [
         "Seconds before a port's second attempt. Each later wait doubles, up to cooldown.",
     ),
     _seconds("cooldown", RetryPolicy.cooldown, 0.001, "Seconds between attempts at a failed port."),
+    cfg.Opt(
+        "metrics_port",
+        Amount("a port number", 1, 65535, whole=True),
+        help='The TCP port for Prometheus metrics, which need the "metrics" extra; off if unset.',
+    ),
+    cfg.StrOpt("metrics_host", default="127.0.0.1", help="The address that serves metrics."),
 ]
 
 _HEAD = """\

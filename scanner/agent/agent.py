@@ -246,6 +246,7 @@ class Agent:
             "unsaved_events": store.unsaved,
             "errors": [error for error in errors if error],
             "scanner": dataclasses.asdict(self._devices.stats),
+            "counters": self._reconciler.tally.report(),
             "sinks": self._delivery.status(),
             "ports": rows,
         }

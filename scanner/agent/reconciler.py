@@ -13,6 +13,7 @@ from scanner.agent.bindings import Bindings
 from scanner.agent.decide import Action, Facts, Plan, State
 from scanner.agent.port import BRIDGE_PREFIX, Port
 from scanner.agent.store import Store
+from scanner.agent.tally import Tally
 from scanner.agent.wiring import Fit, Wiring
 from scanner.devices import DeviceScanner
 from scanner.diff import DeviceInfo
@@ -22,6 +23,8 @@ from scanner.retry import Clock, RetryLedger, RetryPolicy
 from scanner.text import describe, printable
 
 LOG = logging.getLogger(__name__)
+
+_Queue = collections.OrderedDict[str, tuple[int, float]]  # device -> ticket and time, oldest first
 
 
 class Reconciler:
@@ -38,10 +41,11 @@ class Reconciler:
         self.attach_grace = 0.0
         self.ledger: RetryLedger[str] = RetryLedger(RetryPolicy(), clock)
         self.tickets = 0  # handed out so far
-        # Device -> ticket, oldest first. Links have their own queue, so that a
-        # VM that boots does not wait behind a large ports file.
-        self._link_news = collections.OrderedDict.fromkeys(sorted(store.states), 0)
-        self._port_news: collections.OrderedDict[str, int] = collections.OrderedDict()
+        self.tally = Tally()
+        # Links have their own queue, so that a VM that boots does not wait
+        # behind a large ports file.
+        self._link_news: _Queue = collections.OrderedDict()
+        self._port_news: _Queue = collections.OrderedDict()
         self.info: DeviceInfo | None = None
         self._devices = devices
         self._bindings = bindings
@@ -53,6 +57,7 @@ class Reconciler:
         self._changed: set[str] = set()
         self._timers: dict[str, float] = {}
         self._heap: list[tuple[float, str]] = []  # may hold timers that were replaced
+        self._add(self._link_news, store.states)
 
     def scan(self) -> DeviceInfo:
         first = self.info is None
@@ -70,7 +75,7 @@ class Reconciler:
     def first_ticket(self) -> int | None:
         """Return the oldest ticket that is still queued; None if all have been served."""
         queues = self._link_news, self._port_news
-        return min((next(iter(queue.values())) for queue in queues if queue), default=None)
+        return min((next(iter(queue.values()))[0] for queue in queues if queue), default=None)
 
     def retry_now(self) -> None:
         self.ledger.expedite()
@@ -87,10 +92,10 @@ class Reconciler:
         end = self._clock() + seconds
         for queue in (self._link_news, self._port_news):
             while queue:
-                device = queue.popitem(last=False)[0]
+                device, (_, seen) = queue.popitem(last=False)
                 self._link_news.pop(device, None)
                 self._port_news.pop(device, None)
-                self._step(device)
+                self._step(device, seen)
                 if self._clock() >= end:
                     break
 
@@ -100,16 +105,17 @@ class Reconciler:
         while (due := self.next_timer()) is not None and due <= start:
             device = heapq.heappop(self._heap)[1]
             del self._timers[device]
-            self._step(device)
+            self._step(device, start)
             if self._clock() >= start + seconds:
                 return
 
-    def _add(self, queue: dict[str, int], devices: Iterable[str]) -> None:
+    def _add(self, queue: _Queue, devices: Iterable[str]) -> None:
         self.tickets += 1
+        entry = self.tickets, self._clock()
         for device in sorted(devices):
-            queue.setdefault(device, self.tickets)
+            queue.setdefault(device, entry)
 
-    def _step(self, device: str) -> None:
+    def _step(self, device: str, seen: float) -> None:
         now = self._facts(device)
         if self._bindings.managed and device.startswith(BRIDGE_PREFIX):
             self._bridge_changed(device, now)
@@ -131,6 +137,7 @@ class Reconciler:
                 plan = self._conclude(device, plan, error)
         self._changed.discard(device)
         self._store.stage(device, plan.state, plan.notes)
+        self.tally.count(device, plan.state, plan.notes, seen, self._clock())
         failure = self.ledger.failures.get(device)
         times = [
             plan.look_again_at,
@@ -138,7 +145,7 @@ class Reconciler:
         ]
         self._set_timer(device, min((t for t in times if isinstance(t, float)), default=None))
         if plan.action is Action.UNWIRE and plan.state.wired is None:
-            self._step(device)  # there may be a next port to wire
+            self._step(device, seen)  # there may be a next port to wire
 
     def _facts(self, device: str) -> Facts:
         assert self.info is not None
@@ -200,6 +207,7 @@ class Reconciler:
         if error is None:
             self.ledger.forget(device)
             return decide.succeeded(plan)
+        self.tally.failed_attempts += 1
         parked = self.ledger.fail(device, describe(error))
         failure = self.ledger.failures[device]
         LOG.log(

@@ -9,6 +9,8 @@ from scanner.agent.decide import State
 from scanner.agent.port import Port
 from scanner.retry import Failure
 
+STATES = ("plugged", "waiting", "retrying", "failed", "down", "unbound")
+
 
 def port_rows(
     states: Mapping[str, State],

@@ -44,13 +44,16 @@ def status(config: Config, args: argparse.Namespace) -> int:
 
 
 def _last_words(path: Path, why: str) -> dict[str, Any]:
-    report = {"running": False, "pid": None, "seq": None, "unsaved_events": 0, "errors": [why]}
+    """Return a report of the usual shape from the state file alone."""
+    report: dict[str, Any] = {"running": False, "pid": None, "seq": None, "unsaved_events": 0}
+    report.update(errors=[why], scanner={}, counters={}, sinks=[], ports=[])
     try:
         contents = statefile.load(path)
     except ScannerError as error:
-        return {**report, "errors": [why, str(error)], "scanner": {}, "sinks": [], "ports": []}
-    rows = port_rows(contents.states, {}, {}, 0)
-    return {**report, "seq": contents.head, "scanner": {}, "sinks": [], "ports": rows}
+        report["errors"].append(str(error))
+    else:
+        report.update(seq=contents.head, ports=port_rows(contents.states, {}, {}, 0))
+    return report
 
 
 def _for_people(report: dict[str, Any]) -> str:

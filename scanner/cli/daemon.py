@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import logging
 import os
 import signal
@@ -47,6 +48,10 @@ def run_agent(config: Config, args: argparse.Namespace) -> int:
         ports=_ports_file(config),
         state_file=config.scanner.state_file,
     ) as agent:
+        if port := config.scanner.metrics_port:
+            from scanner.cli import metrics  # an extra
+
+            metrics.serve(agent.status, config.scanner.metrics_host, port)
         daemon = _Daemon(agent, config, args)
         daemon.set_sinks(sinks)
         supervisor.start(agent)
@@ -142,6 +147,9 @@ def _check(config: Config) -> Sinks:
         if cause := _unwritable(os.path.abspath(path), False):
             key = "log_file" if config.conf.log_file else "log_dir"
             raise config.problem("DEFAULT", key, f"cannot log to {path}: {cause}")
+    if settings.metrics_port and not importlib.util.find_spec("prometheus_client"):
+        cause = 'metrics need prometheus-client: install the "metrics" extra'
+        raise config.problem(GROUP, "metrics_port", cause)
     sinks: Sinks = {"events": (settings.events_file, JsonLinesSink(settings.events_file))}
     if nova := novaconfig.make_sink(config):
         sinks["nova"] = novaconfig.settings(config), nova

@@ -88,9 +88,9 @@ class Daemon:
     def bind(self, *ports):
         write_ports(self.ports_file, ports)
 
-    def start(self, env=None):
-        self.command = Command("agent", "--config-file", self.config, env=env)
-        until(lambda: self.command.logged("Started") or self.command.process.poll() is not None)
+    def start(self, env=None, patience=PATIENCE):
+        command = self.command = Command("agent", "--config-file", self.config, env=env)
+        until(lambda: command.logged("Started") or command.process.poll() is not None, patience)
         assert self.command.process.poll() is None, self.command.err
 
     def stop(self, how=signal.SIGTERM):

@@ -1,12 +1,14 @@
 """`agent`, `status` and `wait`, each in a process of its own."""
 
 import contextlib
+import http.client
 import json
 import random
 import signal
 import socket
 import sqlite3
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -386,3 +388,35 @@ def test_what_check_config_refuses_does_not_end_a_running_agent(running, tail):
 
     assert result.returncode == 2 and f"{running.config}:6: " in result.stderr
     assert "keeping the old settings" in running.status()["errors"][0]
+
+
+def test_metrics_are_off_until_asked_for_and_then_on_loopback(host, daemon):
+    def listening():
+        rows = [line.split() for line in Path("/proc/thread-self/net/tcp").read_text().splitlines()]
+        return [row[1] for row in rows if row[3] == "0A"]
+
+    daemon.start()
+    assert listening() == []
+    daemon.stop()
+    daemon.configure(metrics_port=0x2345, max_attempts=1)
+    daemon.bind(A, B, make_port(3, mtu=100_000))
+    for port in (A, C):
+        host.add_tap(port.device)
+    daemon.start()
+    daemon.settle()
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", 0x2345)) as connection:
+        connection.request("GET", "/metrics")
+        text = connection.getresponse().read().decode()
+
+    assert listening() == ["0100007F:2345"] and "tap0" not in text
+    assert {
+        'l2_scanner_ports{state="plugged"} 1.0',
+        'l2_scanner_ports{state="waiting"} 1.0',
+        'l2_scanner_ports{state="failed"} 1.0',
+        'l2_scanner_ports{state="retrying"} 0.0',
+        'l2_scanner_events_total{event="failed"} 1.0',
+        "l2_scanner_overflows_total 0.0",
+        "l2_scanner_retries_total 1.0",
+        'l2_scanner_sink_backlog{sink="events"} 0.0',
+        "l2_scanner_time_to_plugged_seconds_count 1.0",
+    } <= set(text.splitlines())

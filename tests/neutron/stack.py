@@ -79,7 +79,7 @@ def listens(port):
 
 
 class Stack:
-    def __init__(self, host, folder, kind, batching=0, report_interval=1):
+    def __init__(self, host, folder, kind, report_interval=1):
         """`kind` is "linuxbridge" or "macvtap"."""
         self.host, self.folder, self.kind = host, folder, kind
         self.processes = {}
@@ -87,7 +87,8 @@ class Stack:
         self.config = folder / "neutron.conf"
         firewall = "iptables" if kind == "linuxbridge" else "noop"
         names = {"prefix": sys.prefix, "nova": self.nova.url, "host": HOST, "firewall": firewall}
-        times = {"batching": batching, "report_interval": report_interval}
+        # The server batches events for Nova; 29 allows no less than a second.
+        times = {"batching": int(RELEASE > 25), "report_interval": report_interval}
         self.config.write_text(
             CONFIG.format(folder=folder, kind=kind, database=DATABASE, **names, **times)
         )
@@ -141,6 +142,7 @@ class Stack:
                 self.until(lambda: listens(9696))
             self.spawn("server", BIN / "neutron-rpc-server", "--config-file", self.config)
         self.until(lambda: listens(9696))
+        self.agent()  # a server whose first query is for a port answers 500
 
     def start_agent(self, ours=True, *flags):
         """Start it, and return once it has told the server that it is through its first sync."""
