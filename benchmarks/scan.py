@@ -18,6 +18,7 @@ from scanner.agent import Agent
 
 def costs(host):
     poller, mtus = SysfsPoller(), itertools.cycle((1400, 1500))
+    names = map("tapmore{}".format, itertools.count())
     with DeviceScanner() as devices, IPRoute() as ipr:
         last = [devices.scan_devices()]
 
@@ -39,6 +40,7 @@ def costs(host):
                 scan, 201, lambda: host.set("tap0", mtu=next(mtus))
             ),
             "after one rebuild": median_seconds(scan, 21, lambda: host.rebuild("tap1")),
+            "after one new tap": median_seconds(scan, 21, lambda: host.add_tap(next(names))),
             "first scan": median_seconds(first_scan, 21),
             "resync": median_seconds(scan, 21, lose_events),
         }
@@ -85,12 +87,13 @@ def memory(host):
     with DeviceScanner() as devices:
         info = devices.scan_devices()
         each = (held() - empty) / len(info["current"])
-        info = change(devices, info, 30)  # Python's tables grow once under churn
+        info = change(devices, info, 100)  # Python's tables grow to a fixed size under churn
         warm = held()
         info = change(devices, info, 100)
         growth = held() - warm
+        most = (held() - empty) / len(info["current"])
     tracemalloc.stop()
-    return each, growth
+    return each, most, growth
 
 
 def main():
@@ -99,11 +102,11 @@ def main():
         with host_with(size) as host:
             by_size[size] = costs(host)
             if size == 1000:
-                each, growth = memory(host)
+                each, most, growth = memory(host)
                 delay, wake_ups = loop_figures(host)
     sizes, cost = sorted(by_size), by_size[1000]
     rows = [(what, *(ms(by_size[size][what]) for size in sizes)) for what in cost]
-    measure.show("The median cost of one scan", ("taps", *sizes), rows)
+    measure.show("The median cost of one scan", ("taps", *map(str, sizes)), rows)
 
     def cheaper(what, target):
         ratio = cost["sysfs scan"] / cost[what]
@@ -114,12 +117,23 @@ def main():
         [
             cheaper("nothing changed", 300),
             cheaper("after one MTU change", 100),
+            cheaper("after one new tap", 100),
             cheaper("after one rebuild", 100),
             cheaper("first scan", 1),
             cheaper("resync", 1),
             ("tap created -> subscriber", ms(delay), "under 5 ms", delay < 0.005),
             ("wake-ups in 5 idle seconds", wake_ups, "none", wake_ups == 0),
-            ("memory for a device", f"{each:.0f} B", "under 1 KB", each < 1000),
-            ("growth over 100,000 changes", f"{growth} B", "flat (under 10 KB)", growth < 10_000),
+            (
+                "memory for a device",
+                f"{each:.0f} B, {most:.0f} B after churn",
+                "under 1 KB",
+                most < 1000,
+            ),
+            (
+                "growth over a second 100,000 changes",
+                f"{growth} B",
+                "flat (under 10 KB)",
+                growth < 10_000,
+            ),
         ],
     )

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from scanner.diff import DeviceInfo, diff_devices
+from scanner.diff import DeviceInfo, diff_with_hint
 from scanner.errors import ConfigError, ScannerError
 from scanner.link import MAX_NAME_BYTES, Link, name_to_bytes
 from scanner.netlink.monitor import Monitor, Stats
@@ -60,6 +60,7 @@ class DeviceScanner:
         self._sleeper = threading.Lock()  # eventlet allows one waiter on a descriptor
         self._marks: set[str] = set()
         self._links: dict[str, Link] = {}  # shared by scans while nothing changes
+        self._links_at = 0
         self._users = 0
         self._closed = False
         self._ringing = False
@@ -92,19 +93,9 @@ class DeviceScanner:
     ) -> DeviceInfo:
         """Return the changes since `previous`, up to the instant of this call."""
         with self._fresh() as tracker:
-            tick = getattr(previous, "_tick", None)
-            since = tracker.scanned_at if tick is None else min(tick, tracker.scanned_at)
-            before = () if previous is None else previous["current"]
-            marks = set(self._marks)
-            updated = marks.union(before) if tracker.lost_at > since else marks
-            info = diff_devices(previous, tracker.current, tracker.stamps, updated, sync)
-            info.changed = {d for d in tracker.changed_since(since) if d in before} - info.replugged
-            if tracker.tick != tracker.scanned_at:
-                self._links = tracker.links.copy()
-            info._links, info._tick = self._links, tracker.tick
-            self._marks -= marks
-            tracker.mark_scanned()
-            return info
+            if self._links_at != tracker.tick:
+                self._links, self._links_at = tracker.links.copy(), tracker.tick
+            return self._take(previous, tracker.current, tracker.stamps, self._links, sync)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Return True once the next scan has something to report.
@@ -175,6 +166,41 @@ class DeviceScanner:
         if self._reader is not None:
             self._reader.join(timeout=1)  # in a signal handler, we may hold its lock
         self._leave()
+
+    def _scan_news(self) -> DeviceInfo:
+        """For this package: a scan of only the devices with news since the last one.
+
+        Its cost does not grow with the number of devices.
+        """
+        with self._fresh() as tracker:
+            news = self._marks.union(tracker.moved, tracker.changed_since(tracker.scanned_at))
+            if tracker.lost_at > tracker.scanned_at:
+                news |= tracker.current
+            links = {device: tracker.links[device] for device in news & tracker.current}
+            stamps = {device: tracker.stamps[device] for device in links}
+            old = {d: s for d, s in {**stamps, **tracker.moved}.items() if s is not None}
+            return self._take({"current": set(old), "timestamps": old}, links, stamps, links, False)
+
+    def _take(
+        self,
+        previous: Mapping[str, Any] | None,
+        current: Iterable[str],
+        stamps: Mapping[str, int],
+        links: dict[str, Link],
+        sync: bool,
+    ) -> DeviceInfo:
+        tracker, tick = self._tracker, getattr(previous, "_tick", None)
+        since = tracker.scanned_at if tick is None else min(tick, tracker.scanned_at)
+        before = () if previous is None else previous["current"]
+        marks = set(self._marks)
+        updated = marks.union(before) if tracker.lost_at > since else marks
+        hint = tracker.moved if before else ()
+        info = diff_with_hint(previous, current, stamps, updated, sync, hint)
+        info.changed = {d for d in tracker.changed_since(since) if d in before} - info.replugged
+        info._links, info._tick = links, tracker.tick
+        self._marks -= marks
+        tracker.mark_scanned()
+        return info
 
     def _settle(self, quiet: float, longest: float) -> None:
         """For this package: let a burst end, so that its many messages make one scan."""

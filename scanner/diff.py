@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -45,19 +45,27 @@ def diff_devices(
     every device is added, and what `previous` reported is reported again
     where it still holds.
     """
+    return diff_with_hint(previous, current, timestamps, updated, sync, ())
+
+
+def diff_with_hint(
+    previous: Mapping[str, Any] | None,
+    current: Iterable[Any],
+    timestamps: Mapping[Any, Any],
+    updated: Iterable[Any],
+    sync: bool,
+    hint: Collection[Any],
+) -> DeviceInfo:
+    """`diff_devices`, and quicker if `hint` holds every device whose stamp moved."""
     previous = _NO_SCAN if previous is None else previous
     now = set(_devices(current, "current"))
     stamps = dict(timestamps)
     before = _devices(previous["current"], 'previous["current"]')
-    old_stamps = previous["timestamps"]
 
     added = now - before
     # Counting first spares a pass over every device when none has gone.
     removed = before - now if len(before) + len(added) != len(now) else set()
-    restamped = set()
-    if stamps != old_stamps:
-        # Only a missing entry means "new": None is a stamp like any other.
-        restamped = {d for d, stamp in stamps.items() if old_stamps.get(d, stamp) != stamp} & now
+    restamped = _restamped(previous["timestamps"], stamps, hint) & now
     marked = restamped | (_devices(updated, "updated") & now)
     replugged = {device for device in restamped if stamps[device] is not None}
 
@@ -70,6 +78,18 @@ def diff_devices(
     info = DeviceInfo(current=now, added=added, updated=marked, removed=removed, timestamps=stamps)
     info.replugged = replugged
     return info
+
+
+def _restamped(old: Mapping[Any, Any], new: dict[Any, Any], hint: Collection[Any]) -> set[Any]:
+    # Comparing whole dicts is five times quicker than going through one.
+    guess = old
+    if hint:
+        guess = dict(old)
+        for device in hint:
+            guess.pop(device, None)
+        guess.update((device, new[device]) for device in hint if device in new)
+    # Only a missing entry means "new": None is a stamp like any other.
+    return {d for d in (hint if guess == new else new) if d in new and old.get(d, new[d]) != new[d]}
 
 
 def _devices(devices: Iterable[Any], what: str) -> set[Any]:

@@ -26,8 +26,8 @@ class Tracker:
         self._by_index: dict[int, Link] = {}
         # Links that share a device's key with the one that stands for it.
         self._shadowed: dict[str, set[int]] = {}
-        # For each device that came or went since the scan: did the scan see it?
-        self._moved: dict[str, bool] = {}
+        # The devices that came or went since the scan, with the stamp that it saw.
+        self.moved: dict[str, int | None] = {}
         self._changed_at: dict[str, int] = {}  # oldest first
         self._highest = 0
         self._reuses = 0
@@ -72,14 +72,14 @@ class Tracker:
         """Tell whether a scan would differ from the last one."""
         last_change = next(reversed(self._changed_at.values()), 0)
         return bool(
-            self._moved
+            self.moved
             or last_change > self.scanned_at
             or (self.lost_at > self.scanned_at and self.links)
         )
 
     def mark_scanned(self) -> None:
         self.scanned_at = self.tick
-        self._moved = {}
+        self.moved = {}
 
     def _device(self, link: Link | None) -> str | None:
         return None if link is None else link[self._key]  # type: ignore[return-value]
@@ -101,11 +101,11 @@ class Tracker:
             if not shadowed:
                 del self._shadowed[device]
             return
+        if self.moved.setdefault(device, self.stamps[device]) is None:
+            del self.moved[device]  # it came and went unseen
         del self.links[device], self.stamps[device]
         self.current.remove(device)
         self._changed_at.pop(device, None)
-        if not self._moved.setdefault(device, True):
-            del self._moved[device]  # it came and went unseen
 
     def _incarnate(self, device: str, link: Link) -> None:
         # An index that is not the highest so far may have been used before.
@@ -116,7 +116,7 @@ class Tracker:
         else:
             self._reuses += 1
             stamp += self._reuses << 32
-        self._moved.setdefault(device, device in self.links)
+        self.moved.setdefault(device, self.stamps.get(device))
         self._changed_at.pop(device, None)
         self.links[device] = link
         self.stamps[device] = stamp

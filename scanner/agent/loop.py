@@ -41,6 +41,7 @@ class Loop:
         self._reconciler = reconciler
         self._commit = commit
         self._on_scan = on_scan
+        self._last_scan: DeviceInfo | None = None
         self._bell = Bell()
         self._stopping = False
         self._over = False
@@ -103,9 +104,13 @@ class Loop:
         return min((t for t in (commit_at, reconciler.next_timer()) if t is not None), default=None)
 
     def _scan(self) -> None:
-        if self._reconciler.info is not None and not self._devices.wait(0):
+        if self._reconciler.scanned and not self._devices.wait(0):
             return
-        info = self._reconciler.scan()
+        if self._on_scan is None:
+            info = self._devices._scan_news()
+        else:  # a whole scan, as the caller would get from a scanner of its own
+            info = self._last_scan = self._devices.scan_devices(self._last_scan)
+        self._reconciler.take(info)
         if LOG.isEnabledFor(logging.DEBUG):
             sets = info["added"], info["updated"], info["removed"], info.changed
             LOG.debug(

@@ -46,7 +46,8 @@ class Reconciler:
         # behind a large ports file.
         self._link_news: _Queue = collections.OrderedDict()
         self._port_news: _Queue = collections.OrderedDict()
-        self.info: DeviceInfo | None = None
+        self.scanned = False
+        self._seen: dict[str, tuple[Link, int]] = {}  # with their stamps, as of the last scan
         self._devices = devices
         self._bindings = bindings
         self._wiring = wiring
@@ -59,15 +60,18 @@ class Reconciler:
         self._heap: list[tuple[float, str]] = []  # may hold timers that were replaced
         self._add(self._link_news, store.states)
 
-    def scan(self) -> DeviceInfo:
-        first = self.info is None
-        info = self.info = self._devices.scan_devices(self.info)
-        if first and self._store.is_new:
-            self._first_start = set(info["current"])
+    def take(self, info: DeviceInfo) -> None:
+        """Take the next scan, which need hold only the devices with news."""
+        if not self.scanned and self._store.is_new:
+            self._first_start = set(info["added"])
+        self.scanned = True
+        there = info["added"] | info["updated"] | info.changed
+        self._seen.update((d, (info.links[d], info["timestamps"][d])) for d in there)
+        for device in info["removed"]:
+            del self._seen[device]
         self._outlived_loss |= info["updated"] - info.replugged
         self._changed |= info.changed
-        self._add(self._link_news, info["removed"] | info["updated"] | info.changed | info["added"])
-        return info
+        self._add(self._link_news, there | info["removed"])
 
     def enqueue(self, devices: Iterable[str]) -> None:
         self._add(self._port_news, devices)
@@ -148,14 +152,13 @@ class Reconciler:
             self._step(device, seen)  # there may be a next port to wire
 
     def _facts(self, device: str) -> Facts:
-        assert self.info is not None
         bound, port = self._bindings.of(device)
-        link = self.info.links.get(device)
+        link, stamp = self._seen.get(device, (None, None))
         facts = Facts(
             bound,
             port,
             link,
-            self.info["timestamps"].get(device),
+            stamp,
             self._inspect(port, link) if port and link else Fit.WIRED,
             device in self._first_start,
             device in self._outlived_loss,

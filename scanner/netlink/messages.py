@@ -6,6 +6,7 @@ costs about thirty times as much as picking out the few fields of a `Link`.
 
 from __future__ import annotations
 
+import functools
 import os
 import struct
 import sys
@@ -32,6 +33,9 @@ _ADDRESS, _IFNAME, _MTU, _MASTER, _LINKINFO = 1, 3, 4, 10, 18
 _INFO_KIND = _ERROR_TEXT = 1
 _TYPE_MASK = 0x3FFF
 _NLM_F_CAPPED = 0x100
+_MOST_LAYOUTS = 64
+
+_layouts: dict[object, tuple[struct.Struct, tuple[int, ...], dict[int, slice]]] = {}
 
 
 class MalformedError(OSError):
@@ -74,42 +78,55 @@ def read_link(kind: int, body: bytes, prefixes: Prefixes) -> Update | None:
             return None
         if kind == RTM_DELLINK or (prefixes is None and flags & IFF_LOOPBACK):
             return ifindex, None
-        name = mac = link_kind = master = mtu = None
-        at, size, unpack = _IFINFO.size, len(body), _ATTRIBUTE.unpack_from
-        # The hot loop of the package: a generator here would double its cost.
-        while at < size:
-            length, tag = unpack(body, at)
-            if length < 4 or at + length > size:
-                raise MalformedError("a netlink attribute is cut short")
-            tag &= _TYPE_MASK
-            if tag > _LINKINFO:
-                pass
-            elif tag == _IFNAME:
-                name = body[at + 4 : at + length].partition(b"\0")[0]
-                if prefixes is not None and not name.startswith(prefixes):
-                    return ifindex, None
-            elif tag == _MTU:
-                mtu = _INT.unpack_from(body, at + 4)[0]
-            elif tag == _MASTER:
-                master = _INT.unpack_from(body, at + 4)[0] or None
-            elif tag == _ADDRESS:
-                mac = body[at + 4 : at + length].hex(":")
-            elif tag == _LINKINFO:
-                link_kind = _text(body[at + 4 : at + length], _INFO_KIND)
-            at += (length + 3) & ~3
+        spans = _spans(body)
+        if _IFNAME not in spans or _MTU not in spans:  # wireless events borrow RTM_NEWLINK
+            return None
+        name = body[spans[_IFNAME]].partition(b"\0")[0]
+        if prefixes is not None and not name.startswith(prefixes):
+            return ifindex, None
+        return ifindex, Link(
+            name.decode("utf-8", "surrogateescape"),
+            ifindex,
+            body[spans[_ADDRESS]].hex(":") if _ADDRESS in spans else None,
+            _kind(body[spans[_LINKINFO]][:32]) if _LINKINFO in spans else None,
+            _INT.unpack(body[spans[_MASTER]])[0] or None if _MASTER in spans else None,
+            _INT.unpack(body[spans[_MTU]])[0],
+            bool(flags & IFF_UP),
+        )
     except struct.error as error:
         raise MalformedError("a link message is cut short") from error
-    if name is None or mtu is None:  # wireless events borrow RTM_NEWLINK
-        return None
-    return ifindex, Link(
-        name.decode("utf-8", "surrogateescape"),
-        ifindex,
-        mac,
-        link_kind and sys.intern(link_kind),
-        master,
-        mtu,
-        bool(flags & IFF_UP),
-    )
+
+
+def _spans(body: bytes) -> dict[int, slice]:
+    """Return where each attribute's value lies.
+
+    Like links have like messages, and checking all forty headers against a
+    known layout in one call costs a fifth of walking them.
+    """
+    key = len(body), body[_IFINFO.size : _IFINFO.size + 2]  # the name comes first
+    known = _layouts.get(key)
+    if known and known[0].unpack_from(body) == known[1]:
+        return known[2]
+    spans, at, pattern = {}, _IFINFO.size, ["="]
+    gap = at
+    while at < len(body):
+        length, tag = _ATTRIBUTE.unpack_from(body, at)
+        if length < 4 or at + length > len(body):
+            raise MalformedError("a netlink attribute is cut short")
+        spans[tag & _TYPE_MASK] = slice(at + 4, at + length)
+        pattern.append(f"{gap}xI")
+        gap = (length - 1) & ~3
+        at += 4 + gap
+    if len(_layouts) >= _MOST_LAYOUTS:
+        _layouts.clear()
+    headers = struct.Struct("".join(pattern))
+    _layouts[key] = headers, headers.unpack_from(body), spans
+    return spans
+
+
+@functools.lru_cache(maxsize=64)
+def _kind(link_info: bytes) -> str | None:
+    return _text(link_info, _INFO_KIND)  # the kernel puts it first
 
 
 def check_status(flags: int, body: bytes) -> None:
