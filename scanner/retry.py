@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from scanner.errors import ConfigError
@@ -73,10 +73,10 @@ class RetryLedger(Generic[K]):
         failure = self.failures.get(key)
         return max(0.0, failure.retry_at - self._clock()) if failure else 0.0
 
-    def expedite(self) -> None:
-        """Allow every key one attempt now. The parked stay parked if it fails."""
-        now = self._clock()
-        self.failures = {key: f._replace(retry_at=now) for key, f in self.failures.items()}
+    def expedite(self, keys: Iterable[K] | None = None) -> None:
+        """Allow `keys`, or all, one attempt now. The parked stay parked if it fails."""
+        for key in self.failures.keys() & (self.failures if keys is None else keys):
+            self.failures[key] = self.failures[key]._replace(retry_at=self._clock())
 
     def parked(self) -> dict[K, str]:
         """Return the last error of each key that is out of attempts. Any thread."""

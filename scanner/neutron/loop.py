@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,11 @@ LOG = logging.getLogger(__name__)
 _REMOVAL_HOLD = 0.5
 _OUTAGE_BACKOFF = RetryPolicy(max_attempts=6, retry_delay=0.5, cooldown=10.0)
 _NO_SUCH_DEVICE = "00:00:00:00:00:00"
+_MOST_IN_A_ROW = 3  # devices that the server may fail on before it is the server's fault
+
+
+class _OutageError(Exception):
+    """The server fails for any device."""
 
 
 class ScannerLoopMixin(_Base):  # type: ignore[misc]
@@ -45,6 +51,9 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         self.__stamps: Mapping[Any, Any] = {}
         # While a batch runs: its devices that are not yet done, held or blamed.
         self.__open: set[Any] | None = None
+        self.__filtered = False
+        self.__refilter_alone = False
+        self.__in_a_row = 0
         super().__init__(*args, **kwargs)
 
     def start(self) -> None:
@@ -81,31 +90,32 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         backlog.ledger.policy = RetryPolicy(
             self.scanner_max_attempts, self.scanner_retry_delay, self.scanner_cooldown
         )
+        self.__filtered = False
         previous, outages = None, 0
         watch.open()
         try:
             while not watch.stopping:
-                sync = previous is None or bool(outages) or self.fullsync
-                if self.fullsync:
-                    self.fullsync = False
-                    backlog.ledger.expedite()
                 try:
-                    previous = self.__scan(previous, sync)
-                    worked = self.__work(previous)
+                    if outages:
+                        watch.back_off(_OUTAGE_BACKOFF.delay(outages))
+                    elif previous is not None and (next_in := backlog.next_in()) != 0:
+                        watch.sleep(min(self.polling_interval, next_in or self.polling_interval))
+                    if watch.stopping:
+                        break
+                    info = self.__scan(previous, sync=previous is None or bool(outages))
+                    # The backlog knows what is still owed, so a sync repeats nothing that is done.
+                    previous = {**info, "updated": set(), "removed": set()}
+                    in_sync = self.__work(info)
                 except Exception:
                     LOG.exception("Error in agent loop")
-                    worked = False
-                outages = 0 if worked else outages + 1
-                next_in = backlog.next_in()
-                if outages or next_in != 0:
-                    self.iter_num += 1  # not before the first sync is through
+                    time.sleep(_OUTAGE_BACKOFF.retry_delay)  # back_off may be what raises
+                    in_sync = False
+                outages = 0 if in_sync else outages + 1
                 if outages:
-                    pause = _OUTAGE_BACKOFF.delay(outages)
-                    LOG.warning("Out of sync with the plugin; syncing in %g s", pause)
+                    LOG.warning("Out of sync with the plugin; backing off before a sync")
                     backlog.start_small()
-                    watch.back_off(pause)
-                elif next_in != 0:
-                    watch.sleep(min(self.polling_interval, next_in or self.polling_interval))
+                if outages or backlog.next_in() != 0:
+                    self.iter_num += 1  # not before the first sync is through
         finally:
             watch.close()
 
@@ -114,6 +124,7 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         for device in getattr(device_info, "replugged", ()):
             LOG.info("Device %s was re-created; reporting it down first", printable(device))
             self.plugin_rpc.update_device_down(self.context, device, self.agent_id, _host())
+            self.__backlog.reported_down(device)
         return super().process_network_devices(device_info)
 
     def treat_devices_added_updated(self, devices: Iterable[Any]) -> Any:
@@ -138,11 +149,12 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             try:
                 super()._process_device_if_exists(device_details)
             except Exception as error:
-                if _is_messaging_error(error):  # the server may be failing for all
-                    raise
+                if _is_messaging_error(error) and not self.__is_own_fault({device}):
+                    raise _OutageError from error
                 self.__blame(device, error)
             else:
                 self.__backlog.done(device)
+                self.__in_a_row = 0
             self.__open.remove(device)
 
     def _report_state(self) -> None:
@@ -156,24 +168,42 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             LOG.exception("Cannot read the scanner's counters")
         super()._report_state()
 
-    def __scan(self, previous: Mapping[str, Any] | None, sync: bool) -> dict[str, Any]:
+    def __scan(self, previous: Mapping[str, Any] | None, sync: bool) -> Mapping[str, Any]:
+        if self.fullsync:
+            self.fullsync, sync = False, True
+            self.__backlog.ledger.expedite()
         info = self.scan_devices(previous=previous, sync=sync)
+        if not isinstance(info, DeviceInfo):  # a subclass made its own dict
+            info = DeviceInfo(info)
+            info.replugged = diff_devices(previous, info["current"], info["timestamps"]).replugged
         hold = min(_REMOVAL_HOLD, self.polling_interval) if self.__watch.scanner else 0
         self.__backlog.merge(info, previous["current"] if previous else (), hold)
-        self.__admin_down -= set(info["removed"]) | getattr(info, "replugged", set())
+        self.__admin_down -= set(info["removed"]) | info.replugged
         self.__stamps = info["timestamps"]
-        # The backlog knows what is still owed, so a sync repeats nothing that is done.
-        return {**info, "updated": set(), "removed": set()}
+        return info
 
     def __work(self, scan: Mapping[str, Any]) -> bool:
         """Process one batch, and tell whether the agent is still in sync."""
-        batch = self.__backlog.take()
+        if not self.__filtered and scan["current"]:
+            # A new firewall driver's first apply drops the rules of every port
+            # that it has not been told of, so it is told of all at once.
+            self.sg_agent.setup_port_filters(set(scan["current"]), set())
+        self.__filtered = True
+        batch = None if self.__refilter_alone else self.__backlog.take()
+        self.__refilter_alone = False
         refilter = self.sg_agent.firewall_refresh_needed()
-        if batch is None and not refilter:
-            return True
-        batch = self.__backlog.batch() if batch is None else batch
-        batch.update(current=scan["current"], timestamps=scan["timestamps"])
-        pending = self.sg_agent.devices_to_refilter
+        if batch is None:
+            batch = self.__backlog.batch()
+            if not (refilter or self._device_info_has_changes({**scan, **batch})):
+                return True
+        batch.update({**scan, **batch})
+        in_sync = self.__process(batch)
+        if refilter or batch["updated"] - batch.replugged:
+            self.__watch.note_rpc_work(self.polling_interval)
+        return in_sync
+
+    def __process(self, batch: DeviceInfo) -> bool:
+        pending = self.sg_agent.devices_to_refilter  # the set that this pass will take
         unsettled = self.__open = batch["added"] | batch["updated"] | batch["removed"]
         error: Exception | None = None
         try:
@@ -183,34 +213,41 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             failed, error = True, caught
         finally:
             self.__open = None
-        if refilter or batch["updated"] - batch.replugged:
-            self.__watch.note_rpc_work(self.polling_interval)
         if self.__watch.stopping:
             return True
         if not failed:
             for device in unsettled:
                 self.__backlog.done(device)
+                self.__in_a_row = 0
             return True
-        if refilter and error:  # setup_port_filters forgets them before its RPC
-            self.sg_agent.devices_to_refilter |= pending
-        if not unsettled or not self.__others_would_work():
+        if not unsettled or isinstance(error, _OutageError) or not self.__is_own_fault(unsettled):
             return False
-        if len(unsettled) > 1:
-            self.__backlog.isolate(unsettled)
+        if error and pending:
+            # setup_port_filters forgets them before its RPC, and they may be the cause.
+            self.sg_agent.devices_to_refilter |= pending
+            self.__refilter_alone = True
+        elif len(unsettled) > 1:
+            self.__backlog.split(unsettled)
         else:
             self.__blame(unsettled.pop(), error)
         return True
 
-    def __others_would_work(self) -> bool:
-        """Try the server and the firewall on no real device, to learn whose failure it was."""
+    def __is_own_fault(self, devices: set[Any]) -> bool:
+        """Tell whether the server and the firewall would work for other devices."""
         try:
-            self.sg_agent.setup_port_filters(set(), {_NO_SUCH_DEVICE})
+            # Not setup_port_filters, which would add rules for an unknown device.
+            self.sg_agent.remove_devices_filter({_NO_SUCH_DEVICE})
+            self.sg_plugin_rpc.security_group_info_for_devices(self.context, [_NO_SUCH_DEVICE])
             self.plugin_rpc.get_devices_details_list(
                 self.context, [_NO_SUCH_DEVICE], self.agent_id, host=_host()
             )
         except Exception as error:
             LOG.warning("The server or the firewall fails for any device: %s", describe(error))
             return False
+        # Those calls only read, and a database may have stopped taking writes.
+        if len(devices) == 1 and devices.isdisjoint(self.__backlog.ledger.failures):
+            self.__in_a_row += 1
+            return self.__in_a_row <= _MOST_IN_A_ROW
         return True
 
     def __blame(self, device: Any, error: Exception | None) -> None:

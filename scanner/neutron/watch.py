@@ -20,7 +20,7 @@ class Watch:
     """The one consumer of the manager's scanner, if it has one."""
 
     def __init__(self, on_set_up: Callable[[set[str]], None]) -> None:
-        """`on_set_up` gets the devices that changed and are up."""
+        """`on_set_up` gets the devices that came or changed, and are up."""
         self.scanner: DeviceScanner | None = None
         self.stopping = False
         self._on_set_up = on_set_up
@@ -121,6 +121,5 @@ class Watch:
         up = {device for device in touched if scan.links[device].up}
         self._seen_up |= up
         self._unsure |= scan["updated"] - scan.replugged
-        if set_up := up & scan.changed:
-            self._on_set_up(set_up)
+        self._on_set_up(up)
         return bool(scan["added"] or scan["updated"] or scan["removed"])

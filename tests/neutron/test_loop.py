@@ -1,147 +1,20 @@
 """`daemon_loop` on the real kernel, with a stand-in server for the faults."""
 
-import collections
-import threading
-from unittest import mock
+import re
+import subprocess
 
 import oslo_messaging
 import pytest
-from neutron.common import config
-from neutron.plugins.ml2.drivers.agent import _agent_manager_base as base
-from neutron.plugins.ml2.drivers.agent._common_agent import CommonAgentLoop
+from neutron.agent.linux import utils
+from neutron.conf import service as service_options
+from neutron.conf.agent import common as agent_options
+from oslo_config import cfg
 
-from scanner.cli.poller import Poller
-from scanner.netlink.writer import Writer
-from scanner.neutron import ScannerLoopMixin, ScannerManagerMixin
+from scanner.neutron import ScannerManagerMixin
 from scanner.neutron import loop as loop_module
 from scanner.retry import RetryPolicy
 from tests.helpers import PATIENCE, until
-
-config.register_common_config_options()
-
-
-class Callbacks(base.CommonAgentManagerRpcCallBackBase):
-    def port_update(self, context, device):
-        self.updated_devices.add(device)
-
-    def security_groups_rule_updated(self, context, device):
-        self.sg_agent.devices_to_refilter.add(device)
-
-    security_groups_member_updated = security_groups_rule_updated
-
-
-class Loop(ScannerLoopMixin, CommonAgentLoop):
-    scanner_max_attempts, scanner_retry_delay = 3, 0.01
-
-    def _validate_manager_class(self):
-        pass
-
-
-class World:
-    """The server, the firewall and the manager. `calls` has (what, device) in order."""
-
-    def __init__(self, host, manager_bases=(ScannerManagerMixin,), interval=600):
-        self.host, self.calls, self.batches, self.admin_down = host, [], [], set()
-        self.hooks = collections.defaultdict(lambda: lambda device: None)
-        self.devices_to_refilter = set()
-        self.writer, self.barriers = Writer(), 0
-        manager = type("Manager", (*manager_bases, Manager), {})(self)
-        loop = self.loop = Loop(manager, interval, None, "type", "binary")
-        loop.network_ports, loop.fullsync = collections.defaultdict(list), False
-        loop.context, loop.ext_manager, loop.state_rpc = None, mock.Mock(), mock.Mock()
-        loop.agent_state = {"configurations": {}}
-        loop.failed_report_state = False
-        with mock.patch.object(CommonAgentLoop, "setup_rpc"):
-            loop.plugin_rpc = loop.sg_agent = self
-            loop.agent_id, loop.rpc_callbacks = "id", Callbacks(None, loop, self)
-            loop.setup_rpc()
-        self.thread = threading.Thread(target=loop.daemon_loop, daemon=True)
-
-    def note(self, what, *devices):
-        for device in sorted(devices):
-            self.calls.append((what, device))
-            self.hooks[what](device)
-
-    def fail(self, what, only=None, error=RuntimeError, times=10**6):
-        left = iter(range(times))
-
-        def hook(device):
-            if only in (None, device) and next(left, None) is not None:
-                raise error("no luck")
-
-        self.hooks[what] = hook
-
-    def of(self, device):
-        return [what for what, other in list(self.calls) if other == device]
-
-    def plug(self, *devices):
-        for device in devices:
-            self.host.add_tap(device)
-        until(lambda: all("up" in self.of(device) for device in devices))
-
-    def start_with(self, *devices):
-        self.thread.start()
-        self.plug(*devices)
-        self.barrier()
-        self.calls.clear()
-
-    def barrier(self):
-        for _ in range(2):
-            self.barriers += 1
-            self.plug(f"tapz{self.barriers}")
-
-    def parked(self):
-        self.loop._report_state()
-        return self.loop.agent_state["configurations"]["parked_devices"]
-
-    def get_devices_details_list(self, context, devices, agent_id, host):
-        self.note("details", *devices)
-        fields = ("port_id", "network_id", "physical_network", "device_owner")
-        return [
-            {**dict.fromkeys(fields, d), "device": d, "admin_state_up": d not in self.admin_down}
-            for d in sorted(devices)
-        ]
-
-    def update_device_up(self, context, device, *_):
-        self.note("up", device)
-
-    def update_device_down(self, context, device, *_):
-        self.note("down", device)
-
-    def firewall_refresh_needed(self):
-        return bool(self.devices_to_refilter)
-
-    def setup_port_filters(self, new, updated):
-        pending, self.devices_to_refilter = self.devices_to_refilter, set()
-        self.batches.append(new | updated)
-        self.note("prepare", *new)
-        self.note("refresh", *((updated | pending) - new))
-
-    def remove_devices_filter(self, devices):
-        self.note("unfilter", *devices)
-
-
-class Manager:
-    def __init__(self, world):
-        self.world, self.poller = world, Poller()
-
-    def __getattr__(self, name):
-        if "arp" not in name:
-            raise AttributeError(name)
-        return lambda *_: None
-
-    def get_all_devices(self):
-        return set(self.poller.names())
-
-    def get_devices_modified_timestamps(self, devices):
-        return {device: self.poller.stamp(device) for device in devices}
-
-    def plug_interface(self, network, segment, device, owner):
-        self.world.note("plug", device)
-        return True
-
-    def ensure_port_admin_state(self, device, up):
-        self.world.writer.set(self.world.writer.find(device).ifindex, up)
+from tests.neutron.world import World
 
 
 @pytest.fixture
@@ -305,7 +178,7 @@ def test_a_refilter_is_not_lost_with_another_devices_failure(world):
 
 @pytest.mark.parametrize("step", ["prepare", "details"])
 def test_an_outage_syncs_and_parks_nobody(world, step):
-    for what in (step, step.replace("prepare", "refresh")):
+    for what in (step, step.replace("prepare", "unfilter")):
         world.fail(what, error=oslo_messaging.MessagingTimeout)
     world.host.add_tap("tap2")
     until(lambda: sum(what == step for what, _ in list(world.calls)) > 20)
@@ -324,7 +197,8 @@ def test_a_burst_goes_in_few_bounded_batches_before_the_start_flag_is_cleared(ho
     world.thread.start()
 
     until(lambda: world.loop.iter_num)
-    assert [len(batch) for batch in world.batches] == [8, 32, 64, 64, 32] and iterations == {0}
+    assert [len(batch) for batch in world.batches] == [200, 8, 32, 64, 64, 32]
+    assert iterations == {0}
 
 
 def test_a_manager_without_a_scanner_is_polled(make_world):
@@ -348,3 +222,97 @@ def test_a_subclass_of_the_manager_still_chooses_the_devices(make_world):
     world.barrier()
 
     assert world.of("tapnot") == []
+
+
+def test_a_replug_is_reported_down_once_though_its_last_step_keeps_failing(world):
+    world.loop.ext_manager.handle_port.side_effect = RuntimeError
+    world.host.rebuild("tap0")
+
+    until(world.parked)
+    assert [what for what in world.of("tap0") if what in ("down", "up")] == ["down", *["up"] * 3]
+
+
+def test_an_update_buys_a_parked_device_one_attempt(world):
+    world.fail("plug", "tap0")
+    update(world, "tap0")
+    until(world.parked)
+    world.hooks.clear()
+    update(world, "tap0")
+
+    until(lambda: "up" in world.of("tap0") and not world.parked())
+
+
+def test_a_refilter_that_comes_during_a_failing_pass_is_not_lost(world):
+    world.hooks["down"] = lambda device: world.devices_to_refilter.add("tap1")
+    world.fail("refresh", "tap0", times=1)
+    world.hooks["plug"] = lambda device: device == "tap2" and world.host.rebuild("tap0")
+    world.plug("tap2")
+
+    until(lambda: "up" in world.of("tap0"))
+    assert world.of("tap1") == ["refresh"]
+
+
+def test_a_server_that_only_reads_is_an_outage_for_most(world):
+    world.fail("up", error=oslo_messaging.RemoteError)
+    names = [world.host.add_tap(f"tap{number}").name for number in range(2, 12)]
+    until(lambda: sum(what == "up" for what, _ in list(world.calls)) > 40)
+
+    assert world.parked() <= 3
+    world.hooks.clear()
+    world.calls.clear()
+    until(lambda: sum("up" in world.of(name) for name in names) >= 7)
+
+
+def test_a_subclass_keeps_its_own_keys_and_its_replugs(world):
+    scan, process, seen = world.loop.scan_devices, world.loop.process_network_devices, []
+    world.loop.scan_devices = lambda **how: {**scan(**how), "mine": 1}
+    world.loop.process_network_devices = lambda info: seen.append(info["mine"]) or process(info)
+    world.hooks["plug"] = lambda device: device == "tap2" and world.host.rebuild("tap0")
+    world.plug("tap2")
+
+    until(lambda: "up" in world.of("tap0"))
+    assert world.of("tap0") == ["down", *UPDATED] and set(seen) == {1}
+
+
+class TestWithIptables:
+    @pytest.fixture(autouse=True)
+    def firewall(self, tmp_path, mocker):
+        iptables = "neutron.agent.linux.iptables_firewall.IptablesFirewallDriver"
+        agent_options.register_root_helper(cfg.CONF)
+        cfg.CONF.set_override("firewall_driver", iptables, "SECURITYGROUP")
+        cfg.CONF.set_override("enable_ipset", False, "SECURITYGROUP")
+        cfg.CONF.set_override("lock_path", str(tmp_path), "oslo_concurrency")
+        service_options.register_service_opts(service_options.RPC_EXTRA_OPTS, cfg.CONF)
+        conntrack = mocker.patch("neutron.agent.linux.ip_conntrack.get_conntrack").return_value
+        conntrack.get_device_zone.return_value = 4097
+        execute = utils.execute
+
+        def without_privsep(*args, **how):
+            return execute(*args, **{**how, "run_as_root": False, "privsep_exec": False})
+
+        mocker.patch.object(utils, "execute", without_privsep)
+
+    def filtered(self):
+        return set(re.findall(r"--physdev-in (tap\S+)", subprocess.getoutput("iptables-save")))
+
+    def test_a_restart_leaves_every_running_vm_filtered(self, host, make_world):
+        names, counts = {host.add_tap(f"tap{number}").name for number in range(12)}, []
+        for _ in range(2):
+            world = make_world()
+            world.use_iptables()
+            world.hooks["up"] = lambda device: counts.append(len(self.filtered()))
+            world.thread.start()
+            until(lambda world=world: world.loop.iter_num)
+            world.loop.stop()
+
+        assert counts == [len(names)] * 24
+
+    def test_finding_whose_fault_it_was_leaves_the_firewall_whole(self, make_world):
+        world = make_world()
+        world.use_iptables()
+        world.start_with()
+        world.fail("details", "tap0", times=1)
+        world.plug("tap0")
+        world.plug("tap1")
+
+        assert self.filtered() == {"tap0", "tap1", "tapz1", "tapz2"}
