@@ -3,6 +3,7 @@
 It prints "ready", then "+" or "-", the name and the time for each tap that comes or goes.
 """
 
+import contextlib
 import os
 import socket
 import struct
@@ -100,9 +101,14 @@ def sysfs():
 
 def iproute():
     from pyroute2 import IPRoute
+    from pyroute2.netlink.exceptions import NetlinkDumpInterrupted
 
-    ipr = IPRoute()
-    poll(lambda: {link.get_attr("IFLA_IFNAME"): link["index"] for link in ipr.get_links()})
+    def listing():
+        while True:
+            with IPRoute() as ipr, contextlib.suppress(NetlinkDumpInterrupted):
+                return {link.get_attr("IFLA_IFNAME"): link["index"] for link in ipr.get_links()}
+
+    poll(listing)
 
 
 def ndb():

@@ -27,7 +27,7 @@ PEERS = {
 }
 SIZES = 100, 1000, 10_000
 SAMPLES, REBUILDS, STORM = 200, 20, 500
-START_LIMIT, REPORT_LIMIT = 90, 30
+START_LIMIT, REPORT_LIMIT = 45, 15
 NAN = float("nan")
 
 
@@ -81,7 +81,7 @@ def figures(host, name):
         peer.has("+", made)
         delays = sorted((peer.reports["+", tap] or [math.inf])[0] - at for tap, at in made.items())
         result.update(median=statistics.median(delays), p99=delays[int(0.99 * SAMPLES)])
-        if name not in ("floor", "our_wake"):
+        if name not in ("floor", "our_wake") and peer.process.poll() is None:
             result["start"], result["scan"] = peer.ready
             result["missed"] = missed_rebuilds(host, peer, list(made)[:REBUILDS])
             result["memory"] = measure.proc_status(peer.pid, "VmHWM") / 1024

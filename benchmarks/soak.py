@@ -162,6 +162,6 @@ def main():
         verdicts = soak.verdicts(early, soak.sample())
     measure.show_targets(f"{ROUNDS * EACH_ROUND:,} rebuilds across {PORTS:,} ports", verdicts)
     print("Rounds by fault:", ", ".join(f"{f} {soak.counts[f]}" for f in ("none", *FAULTS[1:])))
-    print(f"A polling scan after each round missed {soak.counts['poller missed']:,} rebuilds.")
+    print(f"A polling scan after each round saw nothing of {soak.counts['poller missed']:,}.")
     if not all(row[3] for row in verdicts):
         sys.exit(1)

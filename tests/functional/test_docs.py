@@ -1,0 +1,105 @@
+"""The examples in the docs, run as they are written."""
+
+import contextlib
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from keystoneauth1 import session, token_endpoint
+
+from scanner import DeviceScanner
+from tests.fake_nova import FakeNova
+from tests.helpers import PATIENCE, ROOT, SERVER, make_event, vm_port
+
+
+def block(page, word, language="python"):
+    blocks = re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (code,) = (code for code in blocks if word in code)
+    return code
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+def test_scanning(host, mocker, capsys, page):
+    host.add_tap("tap0")
+    changes = [lambda: host.rebuild("tap0"), lambda: None]
+    mocker.patch.object(DeviceScanner, "wait", lambda *_, **__: changes.pop(0)())
+    exec(block(page, "scan_devices"), {})
+
+    assert capsys.readouterr().out.splitlines()[-1] == "set() {'tap0'} set() {'tap0'}"
+
+
+def test_the_agent_as_a_class(host, capsys):
+    host.add_tap("tap3f2a9c1e-77")
+    exec(block("docs/library.md", "agent.bind"), {})
+
+    assert '"reason": "bound"' in capsys.readouterr().out
+    assert host.link("tap3f2a9c1e-77").mtu == 1450
+
+
+def test_the_agent_as_a_command(host, real_taps, tmp_path):
+    script = block("docs/agent.md", "check-config", "sh")
+    # `status` is typed once the agent is up, and iproute2 may not be installed.
+    script = re.sub("^ip tuntap.*", "until [ -s events.jsonl ]; do :; done", script, flags=re.M)
+    host.add_tap("tap3f2a9c1e-77")
+    script = script.replace("l2-scanner", f"{sys.executable} -m scanner")
+    script = f"export PYTHONPATH={ROOT}\ntrap 'kill $!' EXIT\n{script}"
+    output = subprocess.check_output(
+        ["sh", "-ec", script], cwd=tmp_path, text=True, timeout=PATIENCE
+    )
+
+    assert "Bound ports: 1." in output and "ports: 1 plugged" in output
+
+
+def test_waiting_around_a_rebuild(host, capsys):
+    hypervisor = SimpleNamespace(
+        spawn=lambda port: host.boot(port.device, port.bridge),
+        destroy=lambda port: host.delete(port.device),
+    )
+    exec(block("docs/nova.md", "hypervisor"), {"hypervisor": hypervisor, "port": vm_port(1)})
+
+    assert capsys.readouterr().out == "['unplugged', 'plugged']\n"
+
+
+def test_waiting_for_both_kinds_of_port():
+    listeners, sent = [], []
+
+    def plugged(port):
+        sent.append(port)
+        listeners[0](make_event("plugged", port_id=port))
+
+    cloud = SimpleNamespace(
+        on_event=listeners.append,
+        network_info=[{"id": "late"}, {"id": "early", "vnic_type": "direct-physical"}],
+        bind_ports=lambda: plugged("early"),
+        plug_ports=lambda: plugged("late"),
+    )
+    exec(block("docs/nova.md", "split_vifs"), {"cloud": cloud})
+
+    assert sent == ["early", "late"]
+
+
+def test_telling_nova():
+    with contextlib.closing(FakeNova()) as nova:
+        names = {
+            "session": session.Session(token_endpoint.Token(nova.url, "token")),
+            "event": make_event("plugged", port_id="port", server_id=SERVER),
+        }
+        exec(block("docs/nova.md", "NovaSink"), names)
+
+        assert nova.events == [("port", "plugged")]
+
+
+def test_hotplug(neighbour):
+    lab = neighbour.host
+    lab.add("eth0", "veth")
+    appliance = SimpleNamespace(
+        netns=neighbour.name,
+        attach=lambda mac: lab.add(f"eth{mac[-1]}", "veth", address=mac),
+        detach=lambda mac: lab.delete("eth0"),
+    )
+    names = {"appliance": appliance}
+    exec(block("docs/nova.md", "HotplugReconciler"), names)
+
+    assert names["progress"].converged and lab.writer.find("eth0") is None
