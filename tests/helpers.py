@@ -1,6 +1,9 @@
+import contextlib
 import itertools
 import json
 import os
+import signal
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -58,3 +61,23 @@ def make_event(event, device="tap0", port_id=None, server_id=None, reason="added
 def write_ports(path, ports):
     Path(f"{path}.new").write_text(json.dumps({"ports": [vars(port) for port in ports]}))
     os.replace(f"{path}.new", path)
+
+
+@contextlib.contextmanager
+def signalled(handler, when):
+    """Run `handler` on the main thread, as a signal handler, once `when()` is true."""
+    handled, main = threading.Event(), threading.main_thread().ident
+
+    def send():
+        until(when)
+        # Python misses a signal that lands just before a blocking call, until the next one.
+        until(lambda: signal.pthread_kill(main, signal.SIGUSR1) or handled.wait(0.05))
+
+    old = signal.signal(signal.SIGUSR1, lambda *_: (handled.set(), handler()))
+    sender = threading.Thread(target=send)
+    sender.start()
+    try:
+        yield
+    finally:
+        sender.join()
+        signal.signal(signal.SIGUSR1, old)

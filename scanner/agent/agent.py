@@ -305,8 +305,13 @@ class Agent:
         if question["ask"] == "position":
             self._loop.catch_up(question["timeout"])  # it may not be running yet
             self._catch_up(question["timeout"])
+            names = [name for d, port in self._bindings.ports().items() for name in (d, port.id)]
             with self._committing:
-                return {"seq": self._store.head, "plugged": sorted(self.waiter.plugged)}
+                return {
+                    "seq": self._store.head,
+                    "plugged": sorted(self.waiter.plugged),
+                    "bound": names if self._bindings.managed else None,
+                }
         self._delivery.await_events(question["after"], question["timeout"])
         return {"events": [vars(event) for event in self._store.read(question["after"])]}
 

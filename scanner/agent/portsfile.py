@@ -75,17 +75,17 @@ class Follower:
         self._stopping.set()
 
     def _load(self, file: PortsFile) -> None:
+        error = None
         try:
             self._apply(file.read())
-        except ConfigError as error:
-            message = f"{error}; keeping the {self._count()} ports read before"
-            if message != self.error:
-                LOG.error("%s", message)
-            self.error = message
-        else:
-            if self.error:
-                LOG.warning("The ports file is good again, with %d ports", self._count())
-            self.error = None
+        except ConfigError as caught:
+            count = self._count()
+            error = f"{caught}; keeping the {count} port{'s' * (count != 1)} read before"
+        if error and error != self.error:  # out here, or oslo.log would repeat the exception
+            LOG.error("%s", error)
+        elif self.error and not error:
+            LOG.warning("The ports file is good again")
+        self.error = error
 
     def _run(self) -> None:
         while not self._stopping.wait(POLL_SECONDS):

@@ -86,7 +86,7 @@ class BridgeWiring(Wiring):
                 with contextlib.suppress(FileExistsError):  # another party was quicker
                     self._writer.create(name, "bridge")
             except OSError as error:
-                raise ScannerError(f"cannot make the bridge {name}: {describe(error)}") from error
+                raise _failure(f"make the bridge {name}", error) from error
             bridge = self._writer.find(name)
         if bridge is None:
             raise ScannerError(f"the bridge {name} was deleted as soon as it was made")
@@ -111,4 +111,9 @@ class BridgeWiring(Wiring):
         try:
             self._writer.set(link.ifindex, up, **attrs)
         except OSError as error:
-            raise ScannerError(f"cannot {what} {link.name}: {describe(error)}") from error
+            raise _failure(f"{what} {link.name}", error) from error
+
+
+def _failure(what: str, error: OSError) -> ScannerError:
+    hint = "; the agent needs CAP_NET_ADMIN" if isinstance(error, PermissionError) else ""
+    return ScannerError(f"cannot {what}: {describe(error)}{hint}")

@@ -32,6 +32,7 @@ def status(config: Config, args: argparse.Namespace) -> int:
         report = control.ask(path, {"ask": "status"}, LEAST_PATIENCE)
     except control.NoAgentError as error:
         report = _last_words(path, str(error))
+    unknown: set[str] = set()
     if args.ports:
         asked = set(map(canonical, args.ports))
         report["ports"] = [
@@ -40,7 +41,7 @@ def status(config: Config, args: argparse.Namespace) -> int:
         unknown = asked.difference(*((row["device"], row["port_id"]) for row in report["ports"]))
         report["errors"] += [f"{name} is neither a bound port nor a device" for name in unknown]
     print(json.dumps(report, indent=2) if args.json else _for_people(report))
-    return 0 if report["running"] else 1
+    return 0 if report["running"] and not unknown else 1
 
 
 def _last_words(path: Path, why: str) -> dict[str, Any]:
@@ -67,7 +68,7 @@ def _for_people(report: dict[str, Any]) -> str:
     for sink in report["sinks"]:
         trouble = f", {sink['lost']} lost" * bool(sink["lost"])
         trouble += f": {printable(sink['error'])}" * bool(sink["error"])
-        lines.append(f"sink {sink['name']}: {sink['backlog']} behind{trouble}")
+        lines.append(f"sink '{sink['name']}': {sink['backlog']} events behind{trouble}")
     counts = collections.Counter(row["state"] for row in report["ports"])
     summary = ", ".join(f"{count} {state}" for state, count in sorted(counts.items())) or "none"
     lines.append(f"ports{'' if report['running'] else ', as last reported'}: {summary}")
@@ -82,6 +83,9 @@ def wait(config: Config, args: argparse.Namespace) -> int:
     path = Path(config.scanner.state_file)
     patience = max(args.timeout, LEAST_PATIENCE)
     position = control.ask(path, {"ask": "position", "timeout": patience}, patience)
+    if position["bound"] is not None:
+        for name in sorted(set(map(canonical, args.device)).difference(position["bound"])):
+            LOG.warning("%s is not a bound port yet; is the name right?", printable(name))
     waiter = Waiter(position["plugged"])
     done = threading.Event()
     events: list[Event] = []

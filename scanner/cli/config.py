@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import locale
 import os
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from oslo_config import cfg, types
 from oslo_log import _options as log_options
@@ -80,18 +80,23 @@ class Config:
         return self.problem(section, option.dest, f"{option.dest}{value}: {cause}")
 
 
-def load(sources: Sequence[tuple[str, str]], flags: Sequence[str] = ()) -> Config:
-    """Read `sources`, each a ("file" or "dir", path), in order; `flags` are oslo.log's."""
+def load(
+    sources: Sequence[tuple[str, str]], flags: Sequence[str] = (), only: str | None = None
+) -> Config:
+    """Read `sources`, each a ("file" or "dir", path), in order; `flags` are oslo.log's.
+
+    With `only`, every key but that one of `[scanner]` is passed over.
+    """
     entries: dict[tuple[str, str], Entry] = {}
     sections = {GROUP, "nova"}
     for path in _files(sources):
-        entries.update(_read(path, sections))
+        raw = inifile.parse(read_text(path, MAX_BYTES, pipes=True), path)
+        kept = [entry for entry in raw if not only or (entry.section, entry.key) == (GROUP, only)]
+        entries.update(_clean(kept, sections))
     conf = cfg.ConfigOpts()
     log.register_options(conf)
     conf.register_opts(options.OPTIONS, GROUP)
-    # oslo.config reads only files; one in memory works on a full disk too.
-    encoding = locale.getpreferredencoding(False)
-    with open(os.memfd_create("config"), "w", encoding=encoding, errors="replace") as file:
+    with _scratch_file() as file:
         for entry in entries.values():
             if entry.value or entry.key == "prefixes":  # "key =" leaves an option unset
                 file.write(f'[{entry.section}]\n{entry.key} = "{entry.value}"\n')
@@ -117,6 +122,13 @@ def load(sources: Sequence[tuple[str, str]], flags: Sequence[str] = ()) -> Confi
     return config
 
 
+def _scratch_file() -> IO[str]:
+    # oslo.config reads only files, and one in memory works on a full disk too.
+    if hasattr(os, "memfd_create"):  # not in a Python built against an old glibc
+        return open(os.memfd_create("config"), "w", errors="replace")
+    return tempfile.TemporaryFile("w", errors="replace")
+
+
 def _files(sources: Sequence[tuple[str, str]]) -> list[str]:
     if not sources:
         return list(cfg.find_config_files(PROJECT, PROJECT))
@@ -132,10 +144,9 @@ def _files(sources: Sequence[tuple[str, str]]) -> list[str]:
     return files
 
 
-def _read(path: str, sections: set[str]) -> dict[tuple[str, str], Entry]:
+def _clean(raw: list[Entry], sections: set[str]) -> dict[tuple[str, str], Entry]:
     """Return the entries of `sections`, which grows by the one that auth_section names."""
     entries: dict[tuple[str, str], Entry] = {}
-    raw = inifile.parse(read_text(path, MAX_BYTES, pipes=True), path)
     sections.update(e.value.lower() for e in raw if (e.section, e.key) == ("nova", "auth_section"))
     for entry in raw:
         _check_key(entry)
@@ -160,7 +171,7 @@ def _check_key(entry: Entry) -> None:
         if entry.key in _KEYS and entry.key != "host":  # Neutron has a host of its own
             raise entry.problem(f"{entry.key} belongs in [{GROUP}]")
     elif inifile.suggestion(entry.section[:60], [GROUP], 0.75):
-        raise entry.problem(f"unknown section [{entry.section}]; did you mean [{GROUP}]?")
+        raise entry.problem(f"this is under [{entry.section}]; did you mean [{GROUP}]?")
     elif entry.section == "nova" and entry.key in _KEYS:  # appended to the sample's end
         raise entry.problem(f"{entry.key} belongs in [{GROUP}]")
 

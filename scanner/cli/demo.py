@@ -35,9 +35,13 @@ def demo(config: Config, args: argparse.Namespace) -> int:
             _SCANS,
             lambda lab: _rebuild(lab, same_ifindex=True),
         ),
-        ("The tap goes in the middle of a poll, so its stamp is None.", _SCANS, _stamp_from_none),
         (
-            "A port is bound back while its tap is still wired, so plugged comes at once.",
+            "The tap goes in the middle of a poll, so its ifindex reads as None.",
+            _SCANS,
+            _stamp_from_none,
+        ),
+        (
+            "A port's tap is still wired, so plugged comes on binding; another's on plugging.",
             ("", "waiting after the action", "l2-scanner's waiter"),
             _event_before_the_waiter,
         ),

@@ -40,7 +40,14 @@ def _run(argv: Sequence[str]) -> int:
     require_linux()
     if sys.stdout is None:  # descriptor 1 would be whatever we open next
         raise ScannerError("stdout is closed")
-    config = configuration.load(args.sources, args.log_flags)
+    try:
+        config = configuration.load(args.sources, args.log_flags)
+    except ConfigError as error:
+        if args.name not in ("status", "wait"):
+            raise
+        # The agent runs on with its old settings, so a typo must not cut these off from it.
+        config = configuration.load(args.sources, args.log_flags, only="state_file")
+        print(f"l2-scanner: warning: {error}", file=sys.stderr)
     if getattr(args, "prefix", None):
         words = [word for prefix in args.prefix for word in prefix.split(",")]
         prefixes = [prefix.replace("$", "$$") for prefix in options.Prefixes()(words)]

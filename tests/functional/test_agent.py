@@ -2,7 +2,6 @@
 
 import os
 import select
-import signal
 import threading
 
 import pytest
@@ -11,7 +10,7 @@ from scanner import DeviceScanner, ScannerError
 from scanner.agent import Agent, PortsFile, Wiring
 from scanner.hotplug import HotplugReconciler
 from scanner.notify import PortFailedError, Sink, split_vifs
-from tests.helpers import BRIDGE, PATIENCE, make_port, until, vm_port, write_ports
+from tests.helpers import BRIDGE, PATIENCE, make_port, signalled, until, vm_port, write_ports
 
 PORT, OTHER = make_port(1), make_port(2)
 
@@ -262,12 +261,11 @@ def test_a_changed_ports_file_is_noticed_unasked(host, start, tmp_path):
 
 def test_run_ends_on_a_stop_from_a_signal_handler(host):
     host.add_tap("tap0")
-    main = threading.main_thread().ident
+    events = []
     with Agent() as agent:
-        old = signal.signal(signal.SIGUSR1, lambda *_: agent.stop())
-        agent.subscribe(lambda event: signal.pthread_kill(main, signal.SIGUSR1))
-        agent.run()
-        signal.signal(signal.SIGUSR1, old)
+        agent.subscribe(events.append)
+        with signalled(agent.stop, when=lambda: events):
+            agent.run()
 
         with pytest.raises(ScannerError, match="only once"):
             agent.run()

@@ -230,7 +230,7 @@ def test_sighup_keeps_the_old_settings_if_the_new_are_bad(host, running):
     host.delete(A.device)
 
     assert running.news() == [(A.device, "unplugged", "removed")]
-    assert 'did you mean "cooldown"?; keeping the old' in running.status()["errors"][0]
+    assert 'did you mean "cooldown"?; keeping the old' in running.run("status").stdout
     running.config.write_text(good)
     running.reload()
     assert running.status()["errors"] == []
@@ -306,6 +306,7 @@ class TestWait:
         result = running.run("wait", "--device", A.device, "--device", "tapx", "--timeout", "0.1")
 
         assert result.returncode == 1 and f"plugged of {A.device}, tapx" in result.stderr
+        assert "tapx is not a bound port" in result.stderr
 
     def test_the_unplug_of_a_port_that_is_not_plugged_is_not_waited_for(self, running):
         assert running.run("wait", "--device", C.device, "--event", "unplugged").returncode == 0

@@ -24,7 +24,7 @@ def block(page, word, language="python"):
 def test_scanning(host, mocker, capsys, page):
     host.add_tap("tap0")
     changes = [lambda: host.rebuild("tap0"), lambda: None]
-    mocker.patch.object(DeviceScanner, "wait", lambda *_, **__: changes.pop(0)())
+    mocker.patch.object(DeviceScanner, "wait", side_effect=lambda: changes.pop(0)())
     exec(block(page, "scan_devices"), {})
 
     assert capsys.readouterr().out.splitlines()[-1] == "set() {'tap0'} set() {'tap0'}"
@@ -40,11 +40,12 @@ def test_the_agent_as_a_class(host, capsys):
 
 def test_the_agent_as_a_command(host, real_taps, tmp_path):
     script = block("docs/agent.md", "check-config", "sh")
-    # `status` is typed once the agent is up, and iproute2 may not be installed.
-    script = re.sub("^ip tuntap.*", "until [ -s events.jsonl ]; do :; done", script, flags=re.M)
+    # iproute2 may not be installed, so the tap is made beforehand.
+    script = re.sub("^ip tuntap.*", "", script, flags=re.M)
+    script = script.replace("sleep 2", "until [ -s events.jsonl ]; do :; done")
     host.add_tap("tap3f2a9c1e-77")
     script = script.replace("l2-scanner", f"{sys.executable} -m scanner")
-    script = f"export PYTHONPATH={ROOT}\ntrap 'kill $!' EXIT\n{script}"
+    script = f"export PYTHONPATH={ROOT}\ntrap 'kill $! 2>&- || :; wait' EXIT\n{script}"
     output = subprocess.check_output(
         ["sh", "-ec", script], cwd=tmp_path, text=True, timeout=PATIENCE
     )

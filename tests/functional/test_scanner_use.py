@@ -4,7 +4,6 @@ import asyncio
 import os
 import resource
 import select
-import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import pytest
 
 from scanner import DeviceScanner, ScannerError
 from tests.functional.processes import python
-from tests.helpers import PATIENCE, until
+from tests.helpers import PATIENCE, signalled, until
 
 
 @pytest.fixture(params=[False, True], ids=["foreground", "background"])
@@ -94,16 +93,8 @@ def test_close_wakes_a_waiter(devices, sleeping):
 
 
 def test_a_signal_handler_may_close(devices):
-    def interrupt():
-        until(devices._sleeper.locked)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-
-    old = signal.signal(signal.SIGUSR1, lambda *_: devices.close())
-    threading.Thread(target=interrupt).start()
-    try:
+    with signalled(devices.close, when=devices._sleeper.locked):
         assert devices.wait() is False
-    finally:
-        signal.signal(signal.SIGUSR1, old)
 
 
 @pytest.mark.parametrize("call", ["scan_devices", "wait", "fileno", "get_all_devices"])

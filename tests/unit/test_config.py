@@ -64,7 +64,7 @@ def test_each_form_reads_like_the_clean_file(load, form):
     ("content", "error"),
     [
         (CLEAN + "cooldwon = 1", '8: unknown key "cooldwon" in .scanner.; did you mean "cooldown"'),
-        (CLEAN.replace("scanner", "scaner"), r"4: unknown section \[scaner\]; did you mean"),
+        (CLEAN.replace("scanner", "scaner"), r"4: this is under \[scaner\]; did you mean"),
         (CLEAN.replace("[scanner]\n", ""), r"3: prefixes belongs in \[scanner\]"),
         (CLEAN + "debug = true", r"8: debug belongs in \[DEFAULT\]"),
         ("cooldown = 1", "1: a key before any section"),
