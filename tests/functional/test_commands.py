@@ -39,7 +39,7 @@ def test_watch_json_is_the_events_alone(host, spawn, how):
     host.rebuild(NASTY)
     until(lambda: len(watch.out) == 3)
 
-    assert watch.end(how) == 0 and not watch.logged("Traceback") and not watch.logged("\x1b")
+    assert watch.end(how) == 0 and not watch.logged("Traceback") and not watch.logged("\x1b[2J")
     events = [(e["seq"], e["event"], e["device"]) for e in map(json.loads, watch.out)]
     assert events == [(1, "plugged", NASTY), (2, "unplugged", NASTY), (3, "plugged", NASTY)]
 

@@ -32,3 +32,6 @@ def test_an_install_gives_a_working_command(tmp_path, built, pattern):
     assert call(tmp_path / "bin/l2-scanner", "list").startswith("DEVICE")
     assert list(tmp_path.glob("lib/*/site-packages/scanner/py.typed"))
     assert not list(tmp_path.glob("lib/*/site-packages/tests"))
+    launcher = subprocess.run([tmp_path / "bin/l2-scanner-macvtap-agent"], capture_output=True)
+    assert launcher.returncode == 1 and launcher.stderr.count(b"\n") == 1
+    assert b"Neutron is not installed" in launcher.stderr
