@@ -21,7 +21,7 @@ _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "seconds": 1, "min": 60,
 _BYTES = {"b": 1, "kib": 1 << 10, "mib": 1 << 20}
 
 
-class Amount(types.Float):
+class Amount(types.Float):  # type: ignore[misc, unused-ignore]
     """A number within bounds, with an optional unit."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Amount(types.Float):
         raise ValueError(f"expected {self.type_name} from {self._least} to {self._most}{units}")
 
 
-class Prefixes(types.List):
+class Prefixes(types.List):  # type: ignore[misc, unused-ignore]
     """Prefixes apart by commas or spaces. A final "*" changes nothing; alone it means all."""
 
     def __call__(self, value: Any) -> Any:

@@ -101,7 +101,7 @@ def test_one_bad_port_spoils_no_batch(nova, sink, status):
 @pytest.mark.parametrize("fault", [403, 404, 500, 503, "drop", "page", "proxy"])
 def test_after_an_outage_only_what_still_matters_is_sent(nova, sink, fault):
     nova.fault = lambda batch: fault
-    for name in ["plugged", *BOTH, *BOTH]:
+    for name in ["plugged", *BOTH, *BOTH, "plugged"]:
         sink.deliver(events(name, port="rebuilt") + events(name, port="gone"))
     sink.deliver(events("unplugged", port="gone"))
     seen = nova.requests
