@@ -139,9 +139,10 @@ def udev():
     monitor.start()
     listing()
     ready(start, listing)
-    for device in iter(monitor.poll, None):
-        names = [device.sys_name]
-        report(names * (device.action == "remove"), names * (device.action == "add"))
+    while True:
+        if (device := monitor.poll()) is not None:  # None is another subsystem's event
+            names = [device.sys_name]
+            report(names * (device.action == "remove"), names * (device.action == "add"))
 
 
 def ip_monitor():

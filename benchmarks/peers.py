@@ -53,7 +53,8 @@ class Peer:
         return within(seconds, lambda: all(self.reports.get((sign, name)) for name in names))
 
     def close(self):
-        os.killpg(self.process.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self.reader.join()
         self.process.stdout.close()
