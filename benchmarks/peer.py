@@ -115,7 +115,7 @@ def ndb():
     from pyroute2 import NDB
     from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
-    def handler(target, message):
+    async def handler(sources, target, message):
         names, gone = [message.get_attr("IFLA_IFNAME")], message["event"] == "RTM_DELLINK"
         report(names * gone, names * (not gone))
 
