@@ -43,8 +43,10 @@ def plug(host, daemon, fresh):
             time.sleep(0.02)
             start = time.perf_counter()
             host.add_tap(port.device)
-            until(lambda port=port: port.id.encode() in events.read(), every=0.0001)
+            line = bytearray()  # a read can fall in the middle of a write
+            until(lambda b=line: b.extend(events.read()) or b.endswith(b"\n"), every=0.0001)
             delays.append(time.perf_counter() - start)
+            assert port.id.encode() in line and b'"plugged"' in line, line
     return statistics.median(delays), (measure.cpu_seconds(pid) - cpu) / len(fresh)
 
 
@@ -74,6 +76,7 @@ def main():
         for port in failing:
             host.add_tap(port.device)
             time.sleep(0.01)
+        daemon.settle()
         troubled, _ = plug(host, daemon, daemon.ports[1000 + SAMPLES :])
         resident = measure.proc_status(daemon.command.process.pid, "VmHWM") / 1024
     by_size = {}
