@@ -244,6 +244,10 @@ class Vm:
     def status(self):
         return self.stack.api("GET", f"ports/{self.id}")["port"]["status"]
 
+    def becomes(self, status):
+        """Wait for it: the server tells Nova of a status before it commits it."""
+        self.stack.until(lambda: self.status() == status)
+
     def is_up(self):
         return self.host.link(self.name).up
 

@@ -42,6 +42,7 @@ def booted(stack, **fields):
     vm = stack.port(**fields)
     vm.boot()
     assert vm.hears(1) == ["plugged"]
+    vm.becomes("ACTIVE")
     return vm
 
 
@@ -56,10 +57,12 @@ def rules():
 
 def test_boot_and_delete(stack):
     vm = booted(stack)
-    assert vm.status() == "ACTIVE" and vm.is_up()
+    assert vm.is_up()
 
     stack.host.delete(vm.name)
-    assert vm.hears(1) == ["unplugged"] and vm.status() == "DOWN"
+    assert vm.hears(1) == ["unplugged"]
+    barrier(stack)
+    assert vm.news() == [] and vm.status() == "DOWN"
 
 
 @pytest.mark.parametrize("same_ifindex", [False, True])
@@ -81,7 +84,8 @@ def test_a_port_that_is_bound_here_while_its_device_is_there(stack):
     assert vm.status() == "DOWN"
     vm.update(**{"binding:host_id": HOST})
 
-    assert vm.hears(1) == ["plugged"] and vm.status() == "ACTIVE"
+    assert vm.hears(1) == ["plugged"]
+    vm.becomes("ACTIVE")
 
 
 def test_an_admin_down_port_stays_down(stack):
@@ -142,7 +146,8 @@ def test_the_server_goes_away_and_comes_back(stack):
     assert new.hears(1) == ["plugged"]
     assert "plugged" in old.hears(1) and "unplugged" not in stack.nova.of(old.id)
     assert "(parked)" not in stack.log()[start:]
-    stack.until(lambda: new.status() == old.status() == "ACTIVE")
+    new.becomes("ACTIVE")
+    old.becomes("ACTIVE")
 
 
 def test_sigterm_ends_it_and_its_log_file_has_the_stock_name(stack):
