@@ -49,9 +49,19 @@ def poll(listing):
         time.sleep(max(0, start + POLL_SECONDS - time.monotonic()))
 
 
-def ours():
-    import pyroute2  # noqa: F401  (no peer's start-up includes its imports)
+def our_changes():
+    from scanner import DeviceScanner
 
+    start = time.perf_counter()
+    devices = DeviceScanner()
+    devices.scan_changes()
+    ready(start, devices.scan_changes)
+    while devices.wait():
+        news = devices.scan_changes()
+        report(news.removed | news.replugged, news.added | news.replugged)
+
+
+def ours():
     from scanner import DeviceScanner
 
     start = time.perf_counter()

@@ -4,6 +4,7 @@ from scanner.devices import DeviceScanner
 from scanner.diff import DeviceInfo, diff_devices
 from scanner.errors import ScannerError
 from scanner.link import Link
+from scanner.scans import Changes
 
 __version__ = "0.1.0"
-__all__ = ["DeviceInfo", "DeviceScanner", "Link", "ScannerError", "diff_devices"]
+__all__ = ["Changes", "DeviceInfo", "DeviceScanner", "Link", "ScannerError", "diff_devices"]

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
-from scanner.diff import DeviceInfo, diff_with_hint
+from scanner import scans
+from scanner.diff import DeviceInfo
 from scanner.errors import ConfigError, ScannerError
 from scanner.link import MAX_NAME_BYTES, Link, name_to_bytes
 from scanner.netlink.monitor import Monitor, Stats
 from scanner.netlink.namespace import Netns
+from scanner.scans import Changes
 from scanner.text import printable
 from scanner.tracker import Tracker
 from scanner.wakeup import Bell, Deadline, unpatched, wait_readable
 
 LOG = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MAX_RECEIVE_BUFFER = 2**30 - 1  # the kernel doubles it into a C int
 
@@ -59,9 +62,8 @@ class DeviceScanner:
         self._lock = threading.RLock()  # re-entrant, so a signal handler may close
         self._sleeper = threading.Lock()  # eventlet allows one waiter on a descriptor
         self._marks: set[str] = set()
-        self._links: dict[str, Link] = {}  # shared by scans while nothing changes
-        self._links_at = 0
         self._users = 0
+        self._listeners = 0  # calls of wait() in progress, and one for good after fileno()
         self._closed = False
         self._ringing = False
         self._news = Bell()
@@ -69,7 +71,6 @@ class DeviceScanner:
         self._epoll: Any = None
         self._fds = [self._news.fileno()]
         self._reader = None
-        self._ring_if_news()
         if background:
             self._users += 1
             self._reader = threading.Thread(target=self._read, name="l2-scanner", daemon=True)
@@ -92,10 +93,11 @@ class DeviceScanner:
         self, previous: Mapping[str, Any] | None = None, sync: bool = False
     ) -> DeviceInfo:
         """Return the changes since `previous`, up to the instant of this call."""
-        with self._fresh() as tracker:
-            if self._links_at != tracker.tick:
-                self._links, self._links_at = tracker.links.copy(), tracker.tick
-            return self._take(previous, tracker.current, tracker.stamps, self._links, sync)
+        return self._fresh(lambda: self._scan(scans.whole, previous, sync))
+
+    def scan_changes(self) -> Changes:
+        """Return only the news since the last scan, at a cost that does not grow with the host."""
+        return self._fresh(lambda: self._scan(scans.changes))
 
     def wait(self, timeout: float | None = None) -> bool:
         """Return True once the next scan has something to report.
@@ -103,13 +105,17 @@ class DeviceScanner:
         Returns False at the timeout, or if the scanner is closed meanwhile.
         """
         deadline = Deadline(timeout)
-        with self._in_use():
+        with self._lock:
+            self._require_open()
+            self._users += 1
+            self._listeners += 1
+        try:
             while True:
                 with self._lock:
                     if self._closed:
                         return False
                     self._monitor.catch_up()
-                    if self._ring_if_news():
+                    if self._ring_if_news(awake=1):
                         return True
                 left = deadline.left()
                 if left == 0:
@@ -119,19 +125,26 @@ class DeviceScanner:
                         wait_readable(self._fds, deadline.left())
                     finally:
                         self._sleeper.release()
+        finally:
+            with self._lock:
+                self._listeners -= 1
+                self._leave()
 
     def fileno(self) -> int:
         """Return a descriptor that is readable whenever `wait(0)` would be true.
 
         It may be readable for a link out of scope too; `wait(0)` or a scan quiets it.
         """
-        with self._in_use(), self._lock:
+        with self._lock:
+            self._require_open()
             if self._epoll is None:
                 select = unpatched("select")
                 self._epoll = select.epoll()
                 # The socket is here even beside a reader, which may not have run yet.
                 for source in (self._news, self._monitor):
                     self._epoll.register(source.fileno(), select.EPOLLIN)
+                self._listeners += 1
+                self._ring_if_news()
             return int(self._epoll.fileno())
 
     def mark_updated(self, *devices: str) -> None:
@@ -139,20 +152,20 @@ class DeviceScanner:
         for device in devices:
             if not isinstance(device, str):
                 raise TypeError(f"a device is a string, not {device!r}; unpack several with *")
-        with self._in_use(), self._lock:
+        with self._lock:
+            self._require_open()
             self._marks.update(map(self._spelling, devices))
             self._ring_if_news()
 
     def get_all_devices(self) -> set[str]:
         """Return the devices that exist now."""
-        with self._fresh() as tracker:
-            return set(tracker.current)
+        return self._fresh(self._tracker.current.copy)
 
     def get_devices_modified_timestamps(self, devices: Iterable[str]) -> dict[str, int | None]:
         """Return the stamp of each of `devices`; None for one that does not exist."""
         devices = [devices] if isinstance(devices, str) else list(devices)
-        with self._fresh() as tracker:
-            return {device: tracker.stamps.get(self._spelling(device)) for device in devices}
+        stamps = self._tracker.stamps
+        return self._fresh(lambda: {d: stamps.get(self._spelling(d)) for d in devices})
 
     def close(self) -> None:
         """Wake any waiter and free the sockets. Closing twice is harmless."""
@@ -165,42 +178,8 @@ class DeviceScanner:
             self._closing.ring()
         if self._reader is not None:
             self._reader.join(timeout=1)  # in a signal handler, we may hold its lock
-        self._leave()
-
-    def _scan_news(self) -> DeviceInfo:
-        """For this package: a scan of only the devices with news since the last one.
-
-        Its cost does not grow with the number of devices.
-        """
-        with self._fresh() as tracker:
-            news = self._marks.union(tracker.moved, tracker.changed_since(tracker.scanned_at))
-            if tracker.lost_at > tracker.scanned_at:
-                news |= tracker.current
-            links = {device: tracker.links[device] for device in news & tracker.current}
-            stamps = {device: tracker.stamps[device] for device in links}
-            old = {d: s for d, s in {**stamps, **tracker.moved}.items() if s is not None}
-            return self._take({"current": set(old), "timestamps": old}, links, stamps, links, False)
-
-    def _take(
-        self,
-        previous: Mapping[str, Any] | None,
-        current: Iterable[str],
-        stamps: Mapping[str, int],
-        links: dict[str, Link],
-        sync: bool,
-    ) -> DeviceInfo:
-        tracker, tick = self._tracker, getattr(previous, "_tick", None)
-        since = tracker.scanned_at if tick is None else min(tick, tracker.scanned_at)
-        before = () if previous is None else previous["current"]
-        marks = set(self._marks)
-        updated = marks.union(before) if tracker.lost_at > since else marks
-        hint = tracker.moved if before else ()
-        info = diff_with_hint(previous, current, stamps, updated, sync, hint)
-        info.changed = {d for d in tracker.changed_since(since) if d in before} - info.replugged
-        info._links, info._tick = links, tracker.tick
-        self._marks -= marks
-        tracker.mark_scanned()
-        return info
+        with self._lock:
+            self._leave()
 
     def _settle(self, quiet: float, longest: float) -> None:
         """For this package: let a burst end, so that its many messages make one scan."""
@@ -211,60 +190,63 @@ class DeviceScanner:
 
     def _links_now(self) -> dict[str, Link]:
         """For this package: the links, fresh, and taking nothing from the next scan."""
-        with self._fresh() as tracker:
-            return tracker.links.copy()
+        return self._fresh(self._tracker.links.copy)
 
     def _spelling(self, device: str) -> str:
         return device.lower() if self._by_mac else device
 
-    def _ring_if_news(self) -> bool:
+    def _fresh(self, action: Callable[[], T]) -> T:
+        """Catch up with the kernel, then run `action` under the lock."""
+        with self._lock:
+            self._require_open()
+            self._users += 1
+            try:
+                self._monitor.catch_up()
+                return action()
+            finally:
+                if self._listeners:
+                    self._ring_if_news()
+                self._leave()
+
+    def _scan(self, take: Callable[..., T], *args: Any) -> T:
+        marks = self._marks.copy()  # a signal handler may add to them meanwhile
+        scan = take(self._tracker, marks, *args)
+        self._marks -= marks
+        self._tracker.mark_scanned()
+        return scan
+
+    def _ring_if_news(self, awake: int = 0) -> bool:
+        """Tell whether there is news. The bell costs system calls, so it rings only if heard."""
         news = self._tracker.has_news() or not self._tracker.current.isdisjoint(self._marks)
-        ring = news or self._monitor.behind or self._closed
+        ring = (news and self._listeners > awake) or self._monitor.behind or self._closed
         if ring != self._ringing:
             self._ringing = ring
             (self._news.ring if ring else self._news.clear)()
         return news
 
-    @contextlib.contextmanager
-    def _fresh(self) -> Iterator[Tracker]:
-        with self._in_use(), self._lock:
-            try:
-                self._monitor.catch_up()
-                yield self._tracker
-            finally:
-                self._ring_if_news()
-
-    @contextlib.contextmanager
-    def _in_use(self) -> Iterator[None]:
-        with self._lock:
-            if self._closed:
-                raise ScannerError("the scanner is closed")
-            self._users += 1
-        try:
-            yield
-        finally:
-            self._leave()
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ScannerError("the scanner is closed")
 
     def _leave(self) -> None:
         # The last one out closes, so no thread sleeps on a reused descriptor.
-        with self._lock:
-            self._users -= 1
-            if self._closed and not self._users:
-                for resource in (self._monitor, self._news, self._closing, self._epoll):
-                    if resource is not None:
-                        resource.close()
+        self._users -= 1
+        if self._closed and not self._users:
+            for resource in (self._monitor, self._news, self._closing, self._epoll):
+                if resource is not None:
+                    resource.close()
 
     def _read(self) -> None:
         while not self._closed:
             wait_readable([self._monitor.fileno(), self._closing.fileno()], None)
             try:
-                with self._fresh():
-                    pass
+                self._fresh(lambda: None)
             except Exception:
                 if not self._closed:
                     LOG.exception("Cannot read link changes; trying again")
                     wait_readable([self._closing.fileno()], 1)
-        self._leave()
+        with self._lock:
+            self._leave()
 
 
 def check_prefixes(prefixes: Iterable[str] | None) -> tuple[str, ...] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 MAX_NAME_BYTES = 15
 
@@ -17,6 +17,10 @@ class Link(NamedTuple):
     master: int | None  # the ifindex of its bridge
     mtu: int
     up: bool  # the administrative flag, not carrier
+
+
+# A table that many scans share, and what has differed from it since; None is gone.
+FrozenLinks = tuple[dict[str, Link], dict[str, Optional[Link]]]
 
 
 def name_to_bytes(name: str) -> bytes:

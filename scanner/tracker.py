@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import takewhile
+from typing import Any
 
-from scanner.link import Link
+from scanner.link import FrozenLinks, Link
+
+_MOST_NEWER = 64  # links that may differ from the frozen table before it is copied again
 
 
 class Tracker:
@@ -29,6 +31,8 @@ class Tracker:
         # The devices that came or went since the scan, with the stamp that it saw.
         self.moved: dict[str, int | None] = {}
         self._changed_at: dict[str, int] = {}  # oldest first
+        self._frozen: dict[str, Link] | None = None
+        self._newer: dict[str, Link | None] = {}
         self._highest = 0
         self._reuses = 0
 
@@ -38,7 +42,8 @@ class Tracker:
         if link == old:
             return
         self.tick += 1
-        was, device = self._device(old), self._device(link)
+        was: Any = old and old[self._key]
+        device: Any = link and link[self._key]
         if was is not None and was != device:
             del self._by_index[ifindex]
             self._leave(was, ifindex)
@@ -48,7 +53,7 @@ class Tracker:
         if was != device:
             self._join(device, link)
         elif (standing := self.links[device]).ifindex == ifindex:
-            self.links[device] = link
+            self._put(device, link)
             if (standing.master, standing.mtu, standing.up) != (link.master, link.mtu, link.up):
                 self._changed_at.pop(device, None)
                 self._changed_at[device] = self.tick
@@ -65,24 +70,30 @@ class Tracker:
 
     def changed_since(self, tick: int) -> set[str]:
         """Return the devices whose bridge, MTU or up flag changed after `tick`."""
-        at = self._changed_at
-        return set(takewhile(lambda device: at[device] > tick, reversed(at)))
+        devices = set()
+        for device, at in reversed(self._changed_at.items()):
+            if at <= tick:
+                break
+            devices.add(device)
+        return devices
+
+    def freeze_links(self) -> FrozenLinks:
+        """Return `links` as they are now, mostly without copying them."""
+        if self._frozen is None:
+            self._frozen = self.links.copy()
+        return self._frozen, self._newer.copy()
 
     def has_news(self) -> bool:
         """Tell whether a scan would differ from the last one."""
-        last_change = next(reversed(self._changed_at.values()), 0)
-        return bool(
+        return self.tick > self.scanned_at and bool(
             self.moved
-            or last_change > self.scanned_at
+            or next(reversed(self._changed_at.values()), 0) > self.scanned_at
             or (self.lost_at > self.scanned_at and self.links)
         )
 
     def mark_scanned(self) -> None:
         self.scanned_at = self.tick
         self.moved = {}
-
-    def _device(self, link: Link | None) -> str | None:
-        return None if link is None else link[self._key]  # type: ignore[return-value]
 
     def _join(self, device: str, link: Link) -> None:
         standing = self.links.get(device)
@@ -103,7 +114,8 @@ class Tracker:
             return
         if self.moved.setdefault(device, self.stamps[device]) is None:
             del self.moved[device]  # it came and went unseen
-        del self.links[device], self.stamps[device]
+        self._put(device, None)
+        del self.stamps[device]
         self.current.remove(device)
         self._changed_at.pop(device, None)
 
@@ -118,6 +130,16 @@ class Tracker:
             stamp += self._reuses << 32
         self.moved.setdefault(device, self.stamps.get(device))
         self._changed_at.pop(device, None)
-        self.links[device] = link
+        self._put(device, link)
         self.stamps[device] = stamp
         self.current.add(device)
+
+    def _put(self, device: str, link: Link | None) -> None:
+        if link is None:
+            del self.links[device]
+        else:
+            self.links[device] = link
+        if self._frozen is not None:
+            self._newer[device] = link
+            if len(self._newer) > _MOST_NEWER:
+                self._frozen, self._newer = None, {}

@@ -245,7 +245,7 @@ class Agent:
             "seq": store.head,
             "unsaved_events": store.unsaved,
             "errors": [error for error in errors if error],
-            "scanner": dataclasses.asdict(self._devices.stats),
+            "scanner": vars(self._devices.stats).copy(),
             "counters": self._reconciler.tally.report(),
             "sinks": self._delivery.status(),
             "ports": rows,

@@ -12,6 +12,7 @@ from scanner.agent.bindings import Bindings
 from scanner.agent.reconciler import Reconciler
 from scanner.devices import DeviceScanner
 from scanner.diff import DeviceInfo
+from scanner.scans import Changes
 from scanner.text import listing
 from scanner.wakeup import Bell, wait_readable
 
@@ -107,12 +108,14 @@ class Loop:
         if self._reconciler.scanned and not self._devices.wait(0):
             return
         if self._on_scan is None:
-            info = self._devices._scan_news()
+            news = self._devices.scan_changes()
         else:  # a whole scan, as the caller would get from a scanner of its own
             info = self._last_scan = self._devices.scan_devices(self._last_scan)
-        self._reconciler.take(info)
+            kinds = info["added"], info["updated"], info["removed"], info.replugged, info.changed
+            news = Changes(*kinds, info.links, info["timestamps"])
+        self._reconciler.take(news)
         if LOG.isEnabledFor(logging.DEBUG):
-            sets = info["added"], info["updated"], info["removed"], info.changed
+            sets = news.added, news.updated, news.removed, news.changed
             LOG.debug(
                 "Scan: added [%s] updated [%s] removed [%s] changed [%s]", *map(listing, sets)
             )

@@ -16,10 +16,10 @@ from scanner.agent.store import Store
 from scanner.agent.tally import Tally
 from scanner.agent.wiring import Fit, Wiring
 from scanner.devices import DeviceScanner
-from scanner.diff import DeviceInfo
 from scanner.errors import ScannerError
 from scanner.link import Link
 from scanner.retry import Clock, RetryLedger, RetryPolicy
+from scanner.scans import Changes
 from scanner.text import describe, printable
 
 LOG = logging.getLogger(__name__)
@@ -60,18 +60,18 @@ class Reconciler:
         self._heap: list[tuple[float, str]] = []  # may hold timers that were replaced
         self._add(self._link_news, store.states)
 
-    def take(self, info: DeviceInfo) -> None:
-        """Take the next scan, which need hold only the devices with news."""
+    def take(self, news: Changes) -> None:
+        """Take the next scan."""
         if not self.scanned and self._store.is_new:
-            self._first_start = set(info["added"])
+            self._first_start = set(news.added)
         self.scanned = True
-        there = info["added"] | info["updated"] | info.changed
-        self._seen.update((d, (info.links[d], info["timestamps"][d])) for d in there)
-        for device in info["removed"]:
+        there = news.added | news.updated | news.changed
+        self._seen.update((d, (news.links[d], news.timestamps[d])) for d in there)
+        for device in news.removed:
             del self._seen[device]
-        self._outlived_loss |= info["updated"] - info.replugged
-        self._changed |= info.changed
-        self._add(self._link_news, there | info["removed"])
+        self._outlived_loss |= news.updated - news.replugged
+        self._changed |= news.changed
+        self._add(self._link_news, there | news.removed)
 
     def enqueue(self, devices: Iterable[str]) -> None:
         self._add(self._port_news, devices)

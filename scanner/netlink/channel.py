@@ -6,8 +6,6 @@ import _socket
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from scanner.netlink import messages
 from scanner.netlink.messages import NLMSG_DONE, NLMSG_ERROR
@@ -27,7 +25,8 @@ def open_socket(netns: Netns) -> _socket.socket:
 
 def ifindex_space(netns: Netns) -> str:
     """Name the boot and the namespace, outside of which an ifindex means nothing."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        boot = file.read().strip()
     with contextlib.closing(open_socket(netns)) as sock:
         try:
             # Unlike the inode number, the cookie is never used again. Linux 5.14.
@@ -47,17 +46,17 @@ class Channel:
             self._socket.setsockopt(_SOL_NETLINK, _CAP_ACK, 1)
             self._socket.setsockopt(_SOL_NETLINK, _EXT_ACK, 1)
 
-    def request(self, kind: int, flags: int, /, **fields: Any) -> Iterator[tuple[int, int, bytes]]:
+    def request(self, kind: int, flags: int, body: bytes) -> Iterator[tuple[int, int, bytes]]:
         """Yield each reply's type, flags and body; `flags` ask for an ack or a dump."""
         self._seq = self._seq % 0xFFFFFFFF + 1
-        self._socket.send(messages.encode(kind, flags, self._seq, fields))
+        self._socket.send(messages.frame(kind, flags, self._seq, body))
         while True:
-            for reply, reply_flags, seq, body in messages.split(self._socket.recv(DATAGRAM_BYTES)):
+            for reply, reply_flags, seq, data in messages.split(self._socket.recv(DATAGRAM_BYTES)):
                 if seq != self._seq:  # left over from a request that was interrupted
                     continue
-                yield reply, reply_flags, body
+                yield reply, reply_flags, data
                 if reply in (NLMSG_DONE, NLMSG_ERROR):
-                    messages.check_status(reply_flags, body)
+                    messages.check_status(reply_flags, data)
                     return
 
     def abandon(self) -> None:

@@ -1,7 +1,7 @@
 """The bytes of rtnetlink link messages. No I/O.
 
-pyroute2 encodes our requests. Replies are read here, since its full decoding
-costs about thirty times as much as picking out the few fields of a `Link`.
+They are read here, since pyroute2's full decoding costs about thirty times as
+much as picking out the few fields of a `Link`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import os
 import struct
 import sys
 from collections.abc import Iterator
-from typing import Any, Optional
+from typing import Optional
 
 from scanner.link import Link
 
@@ -25,6 +25,8 @@ NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP_INTR, NLM_F_DUMP = 0x1, 0x4, 0x10, 0x300
 NLM_F_EXCL, NLM_F_CREATE = 0x200, 0x400
 IFF_UP, IFF_LOOPBACK = 0x1, 0x8
 
+HEADER_BYTES = 16
+
 _HEADER = struct.Struct("=IHHII")
 _IFINFO = struct.Struct("=B3xiI4x")
 _ATTRIBUTE = struct.Struct("=HH")
@@ -35,6 +37,9 @@ _TYPE_MASK = 0x3FFF
 _NLM_F_CAPPED = 0x100
 _MOST_LAYOUTS = 64
 
+# For every link, without its statistics: IFLA_EXT_MASK is RTEXT_FILTER_SKIP_STATS.
+DUMP_REQUEST = bytes(_IFINFO.size) + _ATTRIBUTE.pack(8, 29) + _INT.pack(1 << 3)
+
 _layouts: dict[object, tuple[struct.Struct, tuple[int, ...], dict[int, slice]]] = {}
 
 
@@ -42,29 +47,21 @@ class MalformedError(OSError):
     """Bytes that are not a whole netlink message."""
 
 
-def encode(kind: int, flags: int, seq: int, fields: dict[str, Any]) -> bytes:
-    """Return a link request; `fields` are those of pyroute2's `ifinfmsg`."""
-    # Not at the top: Neutron's launchers must let eventlet patch before pyroute2 loads.
-    from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
-
-    message = ifinfmsg()
-    for name, value in fields.items():
-        message[name] = value
-    message["header"].update(type=kind, flags=flags | NLM_F_REQUEST, sequence_number=seq)
-    message.encode()
-    return bytes(message.data)
+def frame(kind: int, flags: int, seq: int, body: bytes) -> bytes:
+    """Return a request with its header."""
+    return _HEADER.pack(HEADER_BYTES + len(body), kind, flags | NLM_F_REQUEST, seq, 0) + body
 
 
 def split(datagram: bytes) -> Iterator[tuple[int, int, int, bytes]]:
     """Yield the type, flags, sequence number and body of each message."""
     at, size = 0, len(datagram)
     while at < size:
-        if size - at < _HEADER.size:
+        if size - at < HEADER_BYTES:
             raise MalformedError("a netlink header is cut short")
         length, kind, flags, seq, _ = _HEADER.unpack_from(datagram, at)
-        if not _HEADER.size <= length <= size - at:
+        if not HEADER_BYTES <= length <= size - at:
             raise MalformedError("a netlink message is cut short")
-        yield kind, flags, seq, datagram[at + _HEADER.size : at + length]
+        yield kind, flags, seq, datagram[at + HEADER_BYTES : at + length]
         at += (length + 3) & ~3
 
 
@@ -133,7 +130,7 @@ def check_status(flags: int, body: bytes) -> None:
     """Raise the error that an NLMSG_ERROR or NLMSG_DONE reports, if any."""
     code = -int.from_bytes(body[:4], sys.byteorder, signed=True)
     if code > 0:
-        why = _text(body[4 + _HEADER.size :], _ERROR_TEXT) if flags & _NLM_F_CAPPED else None
+        why = _text(body[4 + HEADER_BYTES :], _ERROR_TEXT) if flags & _NLM_F_CAPPED else None
         raise OSError(code, why or os.strerror(code))
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import _socket
 import contextlib
-import dataclasses
 import errno
 import logging
+import types
 
 from scanner.link import Link
 from scanner.netlink import messages
@@ -21,19 +21,17 @@ LOG = logging.getLogger(__name__)
 DEFAULT_BUFFER = 16 * 1024 * 1024
 _SO_RCVBUFFORCE = 33
 _RTMGRP_LINK = 1
-_SKIP_STATS = 1 << 3
 _LEAST_QUEUED_BYTES = 512  # what the kernel charges a socket for any one message
 _MOST_DUMPS = 3
 
 
-@dataclasses.dataclass
-class Stats:
+class Stats(types.SimpleNamespace):
     """Counters over a scanner's life."""
 
-    events: int = 0  # link messages read, in scope or not
-    overflows: int = 0  # times the kernel dropped messages
-    resyncs: int = 0  # dumps after the first
-    interrupted_dumps: int = 0  # dumps during which links came or went
+    events: int  # link messages read, in scope or not
+    overflows: int  # times the kernel dropped messages
+    resyncs: int  # dumps after the first
+    interrupted_dumps: int  # dumps during which links came or went
 
 
 class Monitor:
@@ -46,7 +44,7 @@ class Monitor:
         netns: Netns,
         receive_buffer: int | None,
     ) -> None:
-        self.stats = Stats()
+        self.stats = Stats(events=0, overflows=0, resyncs=0, interrupted_dumps=0)
         self.behind = False  # messages were lost, and no dump has made up for it
         self._tracker = tracker
         self._prefixes = prefixes
@@ -126,9 +124,7 @@ class Monitor:
         # not change, so a few of them are merged.
         for _ in range(_MOST_DUMPS):
             interrupted = False
-            replies = self._channel.request(
-                RTM_GETLINK, NLM_F_DUMP, attrs=[("IFLA_EXT_MASK", _SKIP_STATS)]
-            )
+            replies = self._channel.request(RTM_GETLINK, NLM_F_DUMP, messages.DUMP_REQUEST)
             for count, (kind, flags, body) in enumerate(replies):
                 interrupted |= bool(flags & NLM_F_DUMP_INTR)
                 update = messages.read_link(kind, body, self._prefixes)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, Union
 
 from scanner.errors import ConfigError, ScannerError
@@ -30,6 +28,8 @@ def require_linux() -> None:
 
 def libc(function: str, *args: Any) -> None:
     """Make a system call that `os` lacks before Python 3.12."""
+    import ctypes  # here, as scanning our own namespace never needs it
+
     if getattr(ctypes.CDLL(None, use_errno=True), function)(*args) != 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
@@ -80,9 +80,10 @@ def unshare(flags: int = 0) -> None:
             libc("unshare", CLONE_NEWNET | flags)
         except PermissionError:
             libc("unshare", CLONE_NEWUSER | CLONE_NEWNET | flags)
-            Path("/proc/self/setgroups").write_text("deny")
-            Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
-            Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
+            files = {"setgroups": "deny", "uid_map": f"0 {uid} 1", "gid_map": f"0 {gid} 1"}
+            for name, text in files.items():
+                with open(f"/proc/self/{name}", "w") as file:
+                    file.write(text)
     except OSError as error:
         raise ScannerError(
             f"cannot make a network namespace ({describe(error)}): "

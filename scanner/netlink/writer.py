@@ -60,7 +60,18 @@ class Writer:
         self._channel.close()
 
     def _ask(self, kind: int, how: int = 0, **fields: Any) -> list[tuple[int, int, bytes]]:
-        return list(self._channel.request(kind, how | NLM_F_ACK, **fields))
+        return list(self._channel.request(kind, how | NLM_F_ACK, _encode(fields)))
+
+
+def _encode(fields: dict[str, Any]) -> bytes:
+    # Not at the top: it takes 20 MB, which an agent that only observes never needs.
+    from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
+
+    message = ifinfmsg()
+    for name, value in fields.items():
+        message[name] = value
+    message.encode()
+    return bytes(message.data[messages.HEADER_BYTES :])
 
 
 def _attrs(**attrs: Any) -> list[tuple[str, Any]]:

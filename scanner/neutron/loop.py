@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import time
 from collections.abc import Iterable, Mapping
@@ -161,7 +160,7 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         try:
             counters = {"parked_devices": len(self.__backlog.ledger.parked())}
             if isinstance(self.mgr, ScannerManagerMixin):
-                stats = dataclasses.asdict(self.mgr.device_scanner.stats)
+                stats = vars(self.mgr.device_scanner.stats)
                 counters.update({f"scanner_{name}": count for name, count in stats.items()})
             self.agent_state["configurations"].update(counters)
         except Exception:  # an exception would end the heartbeat for good

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from scanner.devices import DeviceScanner
-from scanner.diff import DeviceInfo
 from scanner.wakeup import Bell, Deadline, wait_readable
 
 _QUIET, _LONGEST_SETTLE = 0.01, 0.03
@@ -25,7 +24,6 @@ class Watch:
         self.stopping = False
         self._on_set_up = on_set_up
         self._bell: Bell | None = None
-        self._scan: DeviceInfo | None = None
         self._seen_up: set[str] = set()
         self._unsure: set[str] = set()
         self._rest = 0.0
@@ -115,11 +113,10 @@ class Watch:
         """Take the scanner's news, and tell whether any of it calls for a pass."""
         if self.scanner is None:
             return False
-        scan = self._scan = self.scanner.scan_devices(self._scan)
-        self._seen_up -= scan["removed"] | scan.replugged
-        touched = scan["added"] | scan["updated"] | scan.changed
-        up = {device for device in touched if scan.links[device].up}
+        news = self.scanner.scan_changes()
+        self._seen_up -= news.removed | news.replugged
+        up = {device for device, link in news.links.items() if link.up}
         self._seen_up |= up
-        self._unsure |= scan["updated"] - scan.replugged
+        self._unsure |= news.updated - news.replugged
         self._on_set_up(up)
-        return bool(scan["added"] or scan["updated"] or scan["removed"])
+        return bool(news.added or news.updated or news.removed)

@@ -46,7 +46,7 @@ class Rig:
         end, reconciler = self.clock.now + seconds, self.reconciler
         for _ in range(1000):
             reconciler.enqueue(self.bindings.take_touched())
-            reconciler.take(self.devices._scan_news())
+            reconciler.take(self.devices.scan_changes())
             due = reconciler.next_timer()
             if reconciler.first_ticket() is not None:
                 reconciler.work_queue(1)

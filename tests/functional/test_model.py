@@ -130,7 +130,7 @@ class Machine(RuleBasedStateMachine):
             self.seen[name] = Seen(life, kernel.get(name, 0), name in self.bound, plugged)
 
     def check_the_scan(self, kernel):
-        overflows = self.devices.stats.overflows
+        overflows, stamps = self.devices.stats.overflows, self.info["timestamps"]
         info = self.info = self.devices.scan_devices(self.info)
         before = {name for name, was in self.seen.items() if was.life}
         stayed = before & set(kernel)
@@ -138,6 +138,9 @@ class Machine(RuleBasedStateMachine):
 
         assert {name: link.ifindex for name, link in info.links.items()} == kernel
         assert (info["added"], info["removed"]) == (set(kernel) - before, before - set(kernel))
+        assert {
+            name for name in stayed if info["timestamps"][name] != stamps[name]
+        } == info.replugged
         if self.devices.stats.overflows == overflows:
             assert info["updated"] == info.replugged == reborn
         else:

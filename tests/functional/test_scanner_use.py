@@ -51,6 +51,21 @@ def test_listing_on_another_thread_takes_nothing_from_the_loop(host, devices):
     assert not devices.wait(0) and not readable(devices)
 
 
+def test_a_descriptor_that_is_asked_for_late_shows_the_news_that_waits(host, devices):
+    host.add_tap("tap1")
+
+    assert devices.wait(PATIENCE) and readable(devices)
+
+
+def test_scan_changes_takes_the_news_and_the_marks(host, devices):
+    tap = host.add_tap("tap1")
+    devices.mark_updated("tap0")
+    news = devices.scan_changes()
+
+    assert (news.added, news.updated, news.links["tap1"]) == ({"tap1"}, {"tap0"}, tap)
+    assert not devices.wait(0) and not any(devices.scan_changes())
+
+
 def test_a_change_wakes_every_waiter(host, sleeping):
     waits = [sleeping(), sleeping()]
     host.add_tap("tap1")
@@ -97,7 +112,9 @@ def test_a_signal_handler_may_close(devices):
         assert devices.wait() is False
 
 
-@pytest.mark.parametrize("call", ["scan_devices", "wait", "fileno", "get_all_devices"])
+@pytest.mark.parametrize(
+    "call", ["scan_devices", "scan_changes", "wait", "fileno", "get_all_devices"]
+)
 def test_a_closed_scanner_says_so(devices, call):
     devices.close()
     devices.close()
@@ -241,6 +258,16 @@ print([name for name in sys.modules if name.startswith(heavy)])
 """)
 
     assert output == "True 1 []\n[]\n"
+
+
+def test_scanning_loads_no_heavy_module(host):
+    output = python("""
+import sys, scanner
+scanner.DeviceScanner().scan_devices()
+print({"pyroute2", "ctypes", "inspect"}.intersection(sys.modules))
+""")
+
+    assert output == "set()\n"
 
 
 def test_another_system_gets_a_clear_error(mocker):

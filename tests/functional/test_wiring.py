@@ -356,7 +356,7 @@ def test_a_new_tap_does_not_wait_behind_a_large_binding(host, rig):
     rig.bindings.replace(make_port(number) for number in range(1, 500))
     rig.reconciler.enqueue(rig.bindings.take_touched())
     host.add_tap(make_port(499).device)
-    rig.reconciler.take(rig.devices.scan_devices())
+    rig.reconciler.take(rig.devices.scan_changes())
     rig.reconciler.work_queue(0)
 
     assert [event.event for event in rig.store.commit()] == ["plugged"]

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scanner import diff_devices
-from scanner.diff import diff_with_hint
 
 DEVICES = st.sets(st.integers(0, 5))
 STAMPS = st.dictionaries(st.integers(0, 5), st.none() | st.integers(0, 2))
@@ -46,13 +45,6 @@ def test_each_device_is_reported_as_the_rules_say(history):
             )
             assert (d in info.replugged) == (here and (reborn or (sync and d in was.replugged)))
         previous = info
-
-
-@given(STAMPS, STAMPS, DEVICES)
-def test_a_hint_never_changes_the_result(old, new, hint):
-    previous = diff_devices(None, old, old)
-
-    assert diff_with_hint(previous, new, new, (), False, hint) == diff_devices(previous, new, new)
 
 
 def test_any_mapping_with_the_keys_serves_as_previous():
