@@ -20,14 +20,21 @@ def block(page, word, language="python"):
     return code
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
-def test_scanning(host, mocker, capsys, page):
+@pytest.mark.parametrize(
+    ("page", "call", "printed"),
+    [
+        ("README.md", "scan_devices", "set() {'tap0'} set() {'tap0'}"),
+        ("docs/library.md", "scan_devices", "set() {'tap0'} set() {'tap0'}"),
+        ("docs/library.md", "scan_changes", "set() set() {'tap0'}"),
+    ],
+)
+def test_scanning(host, mocker, capsys, page, call, printed):
     host.add_tap("tap0")
     changes = [lambda: host.rebuild("tap0"), lambda: None]
     mocker.patch.object(DeviceScanner, "wait", side_effect=lambda: changes.pop(0)())
-    exec(block(page, "scan_devices"), {})
+    exec(block(page, call), {})
 
-    assert capsys.readouterr().out.splitlines()[-1] == "set() {'tap0'} set() {'tap0'}"
+    assert capsys.readouterr().out.splitlines()[-1] == printed
 
 
 def test_the_agent_as_a_class(host, capsys):
