@@ -73,6 +73,12 @@ class RetryLedger(Generic[K]):
         failure = self.failures.get(key)
         return max(0.0, failure.retry_at - self._clock()) if failure else 0.0
 
+    def explain(self, key: K) -> str:
+        """Describe the last failure of `key`, for a log."""
+        failure = self.failures[key]
+        when = f"next in {self.wait_for(key):.3g} s" + " (parked)" * failure.parked
+        return f"attempt {failure.attempts} failed, {when}: {failure.error}"
+
     def expedite(self, keys: Iterable[K] | None = None) -> None:
         """Allow `keys`, or all, one attempt now. The parked stay parked if it fails."""
         for key in self.failures.keys() & (self.failures if keys is None else keys):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
 import os
 import threading
 import time
@@ -18,6 +17,7 @@ from scanner.agent.delivery import Delivery, Subscriber
 from scanner.agent.loop import Loop
 from scanner.agent.port import BRIDGE_PREFIX, DEVICE_PREFIX, Port
 from scanner.agent.portsfile import Follower, PortsFile
+from scanner.agent.publisher import Publisher
 from scanner.agent.reconciler import Reconciler
 from scanner.agent.status import port_rows
 from scanner.agent.store import Store
@@ -28,12 +28,9 @@ from scanner.errors import ConfigError, ScannerError
 from scanner.netlink.channel import ifindex_space
 from scanner.netlink.namespace import Netns
 from scanner.notify.event import Event, Sink
-from scanner.notify.waiter import Waiter
 from scanner.retry import RetryPolicy, check_seconds
 from scanner.text import printable
 from scanner.wakeup import Deadline
-
-LOG = logging.getLogger(__name__)
 
 ATTACH_GRACE = 5.0
 LEAST_PATIENCE = 5.0  # for the loop to catch up, however short a waiter's timeout
@@ -87,7 +84,6 @@ class Agent:
         self._finished = threading.Event()
         self._once = threading.Lock()
         self._closed = False
-        self._committing = threading.Lock()
         self._freeing = threading.Lock()
         with contextlib.ExitStack() as parts:
 
@@ -100,19 +96,19 @@ class Agent:
             store: Store = own(Store(path, self._space))
             self._store = store
             self._delivery: Delivery = own(Delivery(store))
+            self._publisher = Publisher(store, self._delivery, self._catch_up)
+            self.waiter = self._publisher.waiter
             self._bindings = Bindings(managed, store.states)
             if wiring is None:
                 wiring = own(BridgeWiring(netns)) if managed else Wiring()
             self._reconciler = Reconciler(self._devices, self._bindings, wiring, store)
             self._loop: Loop = own(
-                Loop(self._devices, self._bindings, self._reconciler, self._commit, on_scan)
+                Loop(
+                    self._devices, self._bindings, self._reconciler, self._publisher.commit, on_scan
+                )
             )
             self._file: Follower = own(
                 Follower(self._replace_ports, lambda: len(self._bindings.ports()))
-            )
-            plugged = [(d, s.port and s.port.id) for d, s in store.states.items() if s.plugged]
-            self.waiter = Waiter(
-                (name for pair in plugged for name in pair if name), self._catch_up
             )
             self.tune(
                 attach_grace=attach_grace,
@@ -268,7 +264,7 @@ class Agent:
         try:
             self._loop.run()
         finally:
-            self._commit(last=True)
+            self._publisher.commit(last=True)
             self._delivery.drain(_LAST_DELIVERY)
             self._finish()
             if self._closed:
@@ -277,19 +273,6 @@ class Agent:
     def _finish(self) -> None:
         self.waiter.close("the agent has stopped")
         self._finished.set()
-
-    def _commit(self, last: bool = False) -> float | None:
-        store = self._store
-        with self._committing:
-            # Without a file, no later reader can want what every sink has had.
-            events = store.commit(None if store.path else self._delivery.slowest(), force=last)
-            for event in events:
-                self.waiter.notify(event)
-        if events:
-            self._delivery.announce()
-        for event in events:
-            LOG.info("%s %s (%s)", printable(event.device), event.event, event.reason)
-        return store.retry_at
 
     def _catch_up(self, timeout: float | None) -> None:
         """Make sure that a waiter who registers next cannot take old news for new."""
@@ -306,14 +289,11 @@ class Agent:
             self._loop.catch_up(question["timeout"])  # it may not be running yet
             self._catch_up(question["timeout"])
             names = [name for d, port in self._bindings.ports().items() for name in (d, port.id)]
-            with self._committing:
-                return {
-                    "seq": self._store.head,
-                    "plugged": sorted(self.waiter.plugged),
-                    "bound": names if self._bindings.managed else None,
-                }
-        self._delivery.await_events(question["after"], question["timeout"])
-        return {"events": [vars(event) for event in self._store.read(question["after"])]}
+            seq, plugged = self._publisher.position()
+            bound = names if self._bindings.managed else None
+            return {"seq": seq, "plugged": plugged, "bound": bound}
+        events = self._publisher.events_after(question["after"], question["timeout"])
+        return {"events": [vars(event) for event in events]}
 
     def _free(self) -> None:
         with self._freeing:

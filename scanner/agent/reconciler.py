@@ -215,11 +215,9 @@ class Reconciler:
         failure = self.ledger.failures[device]
         LOG.log(
             logging.ERROR if parked else logging.WARNING,
-            "%s: attempt %d failed, next in %.3g s: %s",
+            "%s: %s",
             printable(device),
-            failure.attempts,
-            self.ledger.wait_for(device),
-            failure.error,
+            self.ledger.explain(device),
             # Once, and only for what may be a bug in somebody's wiring.
             exc_info=error if parked and not isinstance(error, (ScannerError, OSError)) else None,
         )

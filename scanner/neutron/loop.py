@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from scanner.agent.decide import DRIFT_HOLD
 from scanner.diff import DeviceInfo, diff_devices
 from scanner.neutron.backlog import Backlog
+from scanner.neutron.blame import Blame, OutageError, is_messaging_error, this_host
 from scanner.neutron.manager import ScannerManagerMixin
 from scanner.neutron.watch import Watch
 from scanner.retry import RetryPolicy
@@ -24,12 +25,6 @@ LOG = logging.getLogger(__name__)
 
 _REMOVAL_HOLD = 0.5
 _OUTAGE_BACKOFF = RetryPolicy(max_attempts=6, retry_delay=0.5, cooldown=10.0)
-_NO_SUCH_DEVICE = "00:00:00:00:00:00"
-_MOST_IN_A_ROW = 3  # devices that the server may fail on before it is the server's fault
-
-
-class _OutageError(Exception):
-    """The server fails for any device."""
 
 
 class ScannerLoopMixin(_Base):  # type: ignore[misc]
@@ -45,6 +40,7 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.__backlog = Backlog(RetryPolicy())
+        self.__blame = Blame(self, self.__backlog)
         self.__watch = Watch(self.__keep_down)
         self.__admin_down: set[Any] = set()
         self.__stamps: Mapping[Any, Any] = {}
@@ -52,7 +48,6 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         self.__open: set[Any] | None = None
         self.__filtered = False
         self.__refilter_alone = False
-        self.__in_a_row = 0
         super().__init__(*args, **kwargs)
 
     def start(self) -> None:
@@ -122,7 +117,7 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         # Before the details: fetching them sets BUILD, and BUILD -> DOWN tells Nova nothing.
         for device in getattr(device_info, "replugged", ()):
             LOG.info("Device %s was re-created; reporting it down first", printable(device))
-            self.plugin_rpc.update_device_down(self.context, device, self.agent_id, _host())
+            self.plugin_rpc.update_device_down(self.context, device, self.agent_id, this_host())
             self.__backlog.reported_down(device)
         return super().process_network_devices(device_info)
 
@@ -148,12 +143,11 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             try:
                 super()._process_device_if_exists(device_details)
             except Exception as error:
-                if _is_messaging_error(error) and not self.__is_own_fault({device}):
-                    raise _OutageError from error
-                self.__blame(device, error)
+                if is_messaging_error(error) and not self.__blame.is_own_fault({device}):
+                    raise OutageError from error
+                self.__blame.charge(device, error)
             else:
-                self.__backlog.done(device)
-                self.__in_a_row = 0
+                self.__blame.acquit(device)
             self.__open.remove(device)
 
     def _report_state(self) -> None:
@@ -216,10 +210,10 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             return True
         if not failed:
             for device in unsettled:
-                self.__backlog.done(device)
-                self.__in_a_row = 0
+                self.__blame.acquit(device)
             return True
-        if not unsettled or isinstance(error, _OutageError) or not self.__is_own_fault(unsettled):
+        outage = not unsettled or isinstance(error, OutageError)
+        if outage or not self.__blame.is_own_fault(unsettled):
             return False
         if error and pending:
             # setup_port_filters forgets them before its RPC, and they may be the cause.
@@ -228,41 +222,8 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         elif len(unsettled) > 1:
             self.__backlog.split(unsettled)
         else:
-            self.__blame(unsettled.pop(), error)
+            self.__blame.charge(unsettled.pop(), error)
         return True
-
-    def __is_own_fault(self, devices: set[Any]) -> bool:
-        """Tell whether the server and the firewall would work for other devices."""
-        try:
-            # Not setup_port_filters, which would add rules for an unknown device.
-            self.sg_agent.remove_devices_filter({_NO_SUCH_DEVICE})
-            self.sg_plugin_rpc.security_group_info_for_devices(self.context, [_NO_SUCH_DEVICE])
-            self.plugin_rpc.get_devices_details_list(
-                self.context, [_NO_SUCH_DEVICE], self.agent_id, host=_host()
-            )
-        except Exception as error:
-            LOG.warning("The server or the firewall fails for any device: %s", describe(error))
-            return False
-        # Those calls only read, and a database may have stopped taking writes.
-        if len(devices) == 1 and devices.isdisjoint(self.__backlog.ledger.failures):
-            self.__in_a_row += 1
-            return self.__in_a_row <= _MOST_IN_A_ROW
-        return True
-
-    def __blame(self, device: Any, error: Exception | None) -> None:
-        why = describe(error) if error else "see the error above"
-        parked = self.__backlog.fail(device, why)
-        failure = self.__backlog.ledger.failures[device]
-        LOG.log(
-            logging.ERROR if parked else logging.WARNING,
-            "Device %s: attempt %d failed, next in %.3g s%s: %s",
-            printable(device),
-            failure.attempts,
-            self.__backlog.ledger.wait_for(device),
-            " (parked)" * failure.parked,
-            why,
-            exc_info=error if failure.attempts == 1 else None,
-        )
 
     def __going(self, devices: set[Any]) -> set[Any]:
         """Return the devices that the next scan may find gone. Their details must wait."""
@@ -281,16 +242,3 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             except Exception as error:
                 LOG.warning("Cannot set %s down again: %s", printable(device), describe(error))
                 self.__backlog.owe(device, "updated")
-
-
-def _host() -> Any:
-    from oslo_config import cfg
-
-    return cfg.CONF.host
-
-
-def _is_messaging_error(error: Exception) -> bool:
-    import oslo_messaging
-
-    rebuilt_from_the_servers = type(error).__name__.endswith("_Remote")
-    return rebuilt_from_the_servers or isinstance(error, oslo_messaging.MessagingException)

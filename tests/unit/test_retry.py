@@ -20,5 +20,14 @@ def test_expedite_gives_one_attempt_and_forget_gives_all(clock):
     assert ledger.fail("a", "boom")
 
 
+def test_a_failure_is_explained_with_its_next_attempt(clock):
+    ledger = RetryLedger(RetryPolicy(max_attempts=2), clock)
+    ledger.fail("a", "boom")
+    assert ledger.explain("a") == "attempt 1 failed, next in 1 s: boom"
+
+    ledger.fail("a", "bang")
+    assert ledger.explain("a") == "attempt 2 failed, next in 60 s (parked): bang"
+
+
 def test_very_many_attempts_do_not_overflow():
     assert RetryPolicy(max_attempts=10**6).delay(5000) == 60
