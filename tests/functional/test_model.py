@@ -5,7 +5,7 @@ import itertools
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from scanner import DeviceScanner
 from tests.functional.host import Host, Neighbour
@@ -46,6 +46,15 @@ class Machine(RuleBasedStateMachine):
         finally:
             for part in (self.rig, self.devices, self.neighbour, self.host):
                 part.close()
+
+    @initialize(absent=st.sets(NAMES, max_size=2), unbound=st.sets(NAMES, max_size=2))
+    def start_with_plugged_ports(self, absent, unbound):
+        """From an empty host, a short history seldom gets as far as a rebuild."""
+        for name in sorted(PORTS.keys() - absent):
+            self.create_or_rebuild(name, same_ifindex=False)
+        for name in sorted(PORTS.keys() - unbound):
+            self.bind(name, up=True)
+        self.scan()
 
     @rule(name=NAMES, same_ifindex=st.booleans())
     def create_or_rebuild(self, name, same_ifindex):
@@ -138,9 +147,7 @@ class Machine(RuleBasedStateMachine):
 
         assert {name: link.ifindex for name, link in info.links.items()} == kernel
         assert (info["added"], info["removed"]) == (set(kernel) - before, before - set(kernel))
-        assert {
-            name for name in stayed if info["timestamps"][name] != stamps[name]
-        } == info.replugged
+        assert {n for n in stayed if info["timestamps"][n] != stamps[n]} == info.replugged
         if self.devices.stats.overflows == overflows:
             assert info["updated"] == info.replugged == reborn
         else:

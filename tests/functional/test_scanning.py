@@ -49,6 +49,7 @@ def test_rebuild_between_two_scans_is_a_replug(host, devices, before, same_ifind
 
     assert reported(after) == REPLUGGED
     assert (ifindexes(after) == ifindexes(before)) == same_ifindex
+    assert after["timestamps"]["tap0"] != before["timestamps"]["tap0"]
     assert reported(devices.scan_devices(after)) == {}
 
 
