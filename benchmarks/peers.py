@@ -15,20 +15,28 @@ from benchmarks import chart, measure
 from benchmarks.measure import host_with, ms
 from tests.helpers import ROOT
 
-PEERS = {
-    "ours": "l2-scanner",
+OURS = {"ours": "our scan_devices", "our_changes": "our scan_changes"}
+PYTHON_PEERS = {
     "sysfs": "sysfs scan",
     "iproute": "IPRoute polling",
     "ndb": "pyroute2 NDB",
     "udev": "pyudev",
-    "ip_monitor": "ip monitor link",
-    "our_wake": "our wait() alone",
-    "floor": "bare recv()",
 }
+WAKES = {"our_wake": "our wait() alone", "floor": "bare recv()"}
+PEERS = {**OURS, **PYTHON_PEERS, "ip_monitor": "ip monitor link", **WAKES}
 SIZES = 100, 1000, 10_000
 SAMPLES, REBUILDS, STORM = 200, 20, 500
 START_LIMIT, REPORT_LIMIT = 30, 12
 NAN = float("nan")
+COLUMNS = {
+    "scan": ("a scan", ms),
+    "start": ("start-up", ms),
+    "median": ("report, median", ms),
+    "p99": ("99th", ms),
+    "storm": ("CPU in a storm", ms),
+    "memory": ("memory", "{:.0f} MB".format),
+    "missed": (f"missed of {REBUILDS}", str),
+}
 
 
 class Peer:
@@ -82,7 +90,7 @@ def figures(host, name):
         peer.has("+", made)
         delays = sorted((peer.reports["+", tap] or [math.inf])[0] - at for tap, at in made.items())
         result.update(median=statistics.median(delays), p99=delays[int(0.99 * SAMPLES)])
-        if name not in ("floor", "our_wake") and peer.process.poll() is None:
+        if name not in WAKES and peer.process.poll() is None:
             result["start"], result["scan"] = peer.ready
             result["missed"] = missed_rebuilds(host, peer, list(made)[:REBUILDS])
             result["memory"] = measure.proc_status(peer.pid, "VmHWM") / 1024
@@ -108,44 +116,46 @@ def missed_rebuilds(host, peer, taps):
 
 def main():
     results = {}
-    columns = {
-        "scan": ("a scan", ms),
-        "start": ("start-up", ms),
-        "median": ("report, median", ms),
-        "p99": ("99th", ms),
-        "storm": ("CPU in a storm", ms),
-        "memory": ("memory", "{:.0f} MB".format),
-        "missed": (f"missed of {REBUILDS}", str),
-    }
     for size in SIZES:
         with host_with(size) as host:
             results[size] = {name: figures(host, name) for name in PEERS}
         rows = [
             (
                 PEERS[name],
-                *(text(got[k]) if got[k] == got[k] else None for k, (_, text) in columns.items()),
+                *(text(got[k]) if got[k] == got[k] else None for k, (_, text) in COLUMNS.items()),
             )
             for name, got in results[size].items()
         ]
-        measure.show(f"{size:,} taps", ("", *(title for title, _ in columns.values())), rows)
+        measure.show(f"{size:,} taps", ("", *(title for title, _ in COLUMNS.values())), rows)
 
-    targets = []
+    for ours, title in OURS.items():
+        measure.show_targets(title, [*losses(results, ours), *growth(results, ours)])
+    measure.show_targets("Waking", list(waking(results)))
+    drawn = {PEERS[name]: got for name, got in results[1000].items() if name not in WAKES}
+    panels = {"scan": "Cost of a scan", "median": "From a new tap to its report"}
+    (ROOT / "docs/peers.svg").write_text(chart.draw(drawn, panels, "1,000 taps", OURS.values()))
+
+
+def losses(results, ours):
     for size, got in results.items():
-        ratio = got["our_wake"]["median"] / got["floor"]["median"]
-        targets.append((f"wake at {size:,}", f"{ratio:.2f} times the floor", "2", ratio <= 2))
         lost = [
             f"{title} to {PEERS[peer]}"
-            for key, (title, _) in columns.items()
-            for peer in ("sysfs", "iproute", "ndb", "udev")
-            if got[peer][key] < got["ours"][key]
+            for key, (title, _) in COLUMNS.items()
+            for peer in PYTHON_PEERS
+            if got[peer][key] < got[ours][key]
         ]
-        targets.append((f"lost at {size:,}", "; ".join(lost) or "nothing", "nothing", not lost))
+        yield f"lost at {size:,}", "; ".join(lost) or "nothing", "nothing", not lost
+
+
+def growth(results, ours):
     for key in ("scan", "start"):
         for small, large in zip(SIZES, SIZES[1:]):
-            ratio = results[large]["ours"][key] / results[small]["ours"][key]
-            what = f"{columns[key][0]}, {large:,} over {small:,}"
-            targets.append((what, f"{ratio:.1f} times", "12", ratio <= 12))
-    measure.show_targets("Ours", targets)
-    drawn = {PEERS[name]: results[1000][name] for name in list(PEERS)[:6]}
-    panels = {"scan": "Cost of a scan", "median": "From a new tap to its report"}
-    (ROOT / "docs/peers.svg").write_text(chart.draw(drawn, panels, "1,000 taps"))
+            ratio = results[large][ours][key] / results[small][ours][key]
+            what = f"{COLUMNS[key][0]}, {large:,} over {small:,}"
+            yield what, f"{ratio:.1f} times", "12", ratio <= 12
+
+
+def waking(results):
+    for size, got in results.items():
+        ratio = got["our_wake"]["median"] / got["floor"]["median"]
+        yield f"at {size:,}", f"{ratio:.2f} times the floor", "2", ratio <= 2
