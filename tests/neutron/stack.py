@@ -41,6 +41,7 @@ rpc_response_timeout = 10
 rpc_response_max_timeout = 10
 send_events_interval = {batching}
 dhcp_agent_notification = false
+agent_down_time = 3600
 [agent]
 root_helper = env
 report_interval = {report_interval}

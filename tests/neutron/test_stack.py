@@ -164,7 +164,10 @@ def test_sigterm_ends_it_and_its_log_file_has_the_stock_name(stack):
 if RELEASE == 25:  # the stock agent of 29 hangs at its start with today's oslo.service
 
     def test_the_stock_agent_misses_what_ours_reports(stack):
-        stack.start_agent(ours=False)
+        # A heartbeat empties the stock macvtap manager's map under a running pass, which resyncs.
+        quiet = stack.folder / "one-heartbeat.conf"
+        quiet.write_text("[agent]\nreport_interval = 1800\n")
+        stack.start_agent(False, "--config-file", quiet)
         agent, vm, heard = stack.processes["agent"], booted(stack), []
         for same_ifindex in (False, True):
             barrier(stack)
