@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
@@ -59,7 +60,8 @@ class DeviceScanner:
         self._tracker = Tracker(key)
         encoded = None if names is None else tuple(map(name_to_bytes, names))
         self._monitor = Monitor(self._tracker, encoded, netns, receive_buffer)
-        self._lock = threading.RLock()  # re-entrant, so a signal handler may close
+        self._lock = threading.RLock()  # re-entrant, so a signal handler may mark or close
+        self._reading = False
         self._sleeper = threading.Lock()  # eventlet allows one waiter on a descriptor
         self._marks: set[str] = set()
         self._users = 0
@@ -114,7 +116,7 @@ class DeviceScanner:
                 with self._lock:
                     if self._closed:
                         return False
-                    self._monitor.catch_up()
+                    self._caught_up(lambda: None)
                     if self._ring_if_news(awake=1):
                         return True
                 left = deadline.left()
@@ -177,7 +179,9 @@ class DeviceScanner:
             self._news.ring()
             self._closing.ring()
         if self._reader is not None:
-            self._reader.join(timeout=1)  # in a signal handler, we may hold its lock
+            # A signal handler may hold its lock, or run in eventlet's hub, which cannot wait.
+            with contextlib.suppress(AssertionError, RuntimeError):
+                self._reader.join(timeout=1)
         with self._lock:
             self._leave()
 
@@ -188,9 +192,12 @@ class DeviceScanner:
             seen = self.stats.events
             time.sleep(quiet)
 
-    def _links_now(self) -> dict[str, Link]:
-        """For this package: the links, fresh, and taking nothing from the next scan."""
-        return self._fresh(self._tracker.links.copy)
+    def _links_now(self, devices: Iterable[str] | None = None) -> dict[str, Link]:
+        """For this package: the links of `devices` or of all, taking nothing from the next scan."""
+        links = self._tracker.links
+        if devices is None:
+            return self._fresh(links.copy)
+        return self._fresh(lambda: {d: links[d] for d in devices if d in links})
 
     def _spelling(self, device: str) -> str:
         return device.lower() if self._by_mac else device
@@ -201,12 +208,21 @@ class DeviceScanner:
             self._require_open()
             self._users += 1
             try:
-                self._monitor.catch_up()
-                return action()
+                return self._caught_up(action)
             finally:
                 if self._listeners:
                     self._ring_if_news()
                 self._leave()
+
+    def _caught_up(self, action: Callable[[], T]) -> T:
+        if self._reading:  # the interrupted call would put old messages on top of new ones
+            raise ScannerError("a signal handler may call only mark_updated and close")
+        try:
+            self._reading = True
+            self._monitor.catch_up()
+            return action()
+        finally:
+            self._reading = False
 
     def _scan(self, take: Callable[..., T], *args: Any) -> T:
         marks = self._marks.copy()  # a signal handler may add to them meanwhile
@@ -217,12 +233,13 @@ class DeviceScanner:
 
     def _ring_if_news(self, awake: int = 0) -> bool:
         """Tell whether there is news. The bell costs system calls, so it rings only if heard."""
-        news = self._tracker.has_news() or not self._tracker.current.isdisjoint(self._marks)
-        ring = (news and self._listeners > awake) or self._monitor.behind or self._closed
-        if ring != self._ringing:
-            self._ringing = ring
+        while True:  # a signal handler may mark or close at any point in here
+            news = self._tracker.has_news() or not self._tracker.current.isdisjoint(self._marks)
+            ring = (news and self._listeners > awake) or self._monitor.behind or self._closed
+            if ring == self._ringing:
+                return news
             (self._news.ring if ring else self._news.clear)()
-        return news
+            self._ringing = ring
 
     def _require_open(self) -> None:
         if self._closed:

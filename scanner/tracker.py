@@ -35,31 +35,36 @@ class Tracker:
         self._newer: dict[str, Link | None] = {}
         self._highest = 0
         self._reuses = 0
+        self._in_hand: tuple[Any, ...] = ()  # the devices that a message is being applied to
 
     def update(self, ifindex: int, link: Link | None) -> None:
         """Take one message; `link` is None if it is gone or out of scope."""
+        if self._in_hand:
+            self._drop_half_done()
         old = self._by_index.get(ifindex)
         if link == old:
             return
         self.tick += 1
         was: Any = old and old[self._key]
         device: Any = link and link[self._key]
+        self._in_hand = was, device
         if was is not None and was != device:
             del self._by_index[ifindex]
             self._leave(was, ifindex)
-        if link is None or device is None:
-            return
-        self._by_index[ifindex] = link
-        if was != device:
-            self._join(device, link)
-        elif (standing := self.links[device]).ifindex == ifindex:
-            self._put(device, link)
-            if (standing.master, standing.mtu, standing.up) != (link.master, link.mtu, link.up):
-                self._changed_at.pop(device, None)
-                self._changed_at[device] = self.tick
+        if link is not None and device is not None:
+            self._by_index[ifindex] = link
+            if was != device:
+                self._join(device, link)
+            elif (standing := self.links[device]).ifindex == ifindex:
+                self._put(device, link)
+                if (standing.master, standing.mtu, standing.up) != (link.master, link.mtu, link.up):
+                    self._changed_at.pop(device, None)
+                    self._changed_at[device] = self.tick
+        self._in_hand = ()
 
     def replace(self, links: Iterable[Link]) -> None:
         """Take a whole dump. What happened since the last message is unknown."""
+        self._drop_half_done()
         dump = {link.ifindex: link for link in links}
         for ifindex in sorted(self._by_index.keys() - dump.keys()):
             self.update(ifindex, None)
@@ -95,6 +100,18 @@ class Tracker:
         self.scanned_at = self.tick
         self.moved = {}
 
+    def _drop_half_done(self) -> None:
+        """Forget the devices that a signal handler's exception caught in hand. A dump follows."""
+        for device in self._in_hand:
+            if self.moved.setdefault(device, self.stamps.get(device)) is None:
+                del self.moved[device]
+            for table in (self.links, self.stamps, self._shadowed, self._changed_at):
+                table.pop(device, None)
+            self.current.discard(device)
+            self._by_index = {i: ln for i, ln in self._by_index.items() if ln[self._key] != device}
+            self._frozen, self._newer = None, {}
+        self._in_hand = ()
+
     def _join(self, device: str, link: Link) -> None:
         standing = self.links.get(device)
         if standing is not None:
@@ -112,12 +129,13 @@ class Tracker:
             if not shadowed:
                 del self._shadowed[device]
             return
-        if self.moved.setdefault(device, self.stamps[device]) is None:
-            del self.moved[device]  # it came and went unseen
+        seen = self.moved.setdefault(device, self.stamps[device])
         self._put(device, None)
         del self.stamps[device]
         self.current.remove(device)
         self._changed_at.pop(device, None)
+        if seen is None:
+            del self.moved[device]  # it came and went unseen
 
     def _incarnate(self, device: str, link: Link) -> None:
         # An index that is not the highest so far may have been used before.

@@ -72,8 +72,8 @@ class Watch:
         """Return those that may be half way through their deletion, once for each."""
         if self.scanner is None:
             return set()
-        links = self.scanner._links_now()
-        down = {d for d in self._seen_up.intersection(devices) if d in links and not links[d].up}
+        links = self.scanner._links_now(self._seen_up.intersection(devices))
+        down = {device for device, link in links.items() if not link.up}
         self._seen_up -= down
         return down
 

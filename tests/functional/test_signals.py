@@ -1,0 +1,105 @@
+"""A signal handler may run between any two lines, so these tests try each."""
+
+import contextlib
+import itertools
+import select
+import sys
+
+import pytest
+
+from scanner import DeviceScanner, ScannerError
+from tests.functional.processes import python
+from tests.helpers import PATIENCE
+
+READERS = "scanner.tracker", "scanner.netlink.monitor"
+
+
+class AsleepError(Exception):
+    pass
+
+
+def interrupted(call, line, handler, modules="scanner."):
+    """Run `handler` before that line of `call`. Return the result, and whether it got so far."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        in_scanner = frame.f_globals["__name__"].startswith(modules)
+        if in_scanner and event == "line" and next(lines) == line:
+            handler()
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        result = call()
+    except (AsleepError, ScannerError) as error:
+        result = error
+    finally:
+        sys.settrace(before)
+    return result, next(lines) > line
+
+
+@pytest.mark.parametrize("handler", [lambda d: d.mark_updated("tap0"), DeviceScanner.close])
+def test_a_wait_never_sleeps_through_a_mark_or_a_close(host, mocker, handler):
+    def sleep(fds, timeout):
+        if not select.select(fds, (), (), 0)[0]:
+            sys.settrace(None)
+            raise AsleepError
+
+    host.add_tap("tap0")
+    mocker.patch("scanner.devices.wait_readable", sleep)
+    for line in itertools.count():
+        with DeviceScanner() as devices:
+            devices.scan_changes()
+            result, handled = interrupted(devices.wait, line, lambda: handler(devices))
+        assert isinstance(result, AsleepError) != handled, line
+        if not handled:
+            break
+
+
+def test_a_handler_that_reads_is_refused_or_harmless(host):
+    def read():
+        host.delete("tap0")
+        with contextlib.suppress(ScannerError):
+            devices.get_all_devices()
+
+    with DeviceScanner() as devices:
+        for line in itertools.count():
+            host.add_tap("tap0")
+            _, handled = interrupted(devices.scan_changes, line, read)
+            assert devices.get_all_devices() == set(host.kernel()), line
+            if not handled:
+                break
+
+
+def test_an_exception_from_a_handler_hides_no_rebuild(host):
+    def give_up():
+        raise AsleepError
+
+    host.add_tap("tap0")
+    host.add_tap("tap1")
+    with DeviceScanner() as devices:
+        info = devices.scan_devices()
+        for line in itertools.count():
+            host.rebuild("tap0")
+            _, handled = interrupted(devices.get_all_devices, line, give_up, READERS)
+            info = devices.scan_devices(info)
+            assert (info["current"], info.replugged) == ({"tap0", "tap1"}, {"tap0"}), line
+            assert info.links["tap0"] == host.link("tap0"), line
+            if not handled:
+                break
+
+
+def test_a_handler_closes_a_background_scanner_under_eventlet(host):
+    output = python(f"""
+import eventlet; eventlet.monkey_patch()
+import signal
+from scanner import DeviceScanner
+
+devices = DeviceScanner(background=True)
+signal.signal(signal.SIGALRM, lambda *_: devices.close())
+eventlet.spawn(signal.setitimer, signal.ITIMER_REAL, 0.01)  # once the wait is asleep
+print(devices.wait({PATIENCE}))
+""")
+
+    assert output == "False\n"
