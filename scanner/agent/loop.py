@@ -42,7 +42,7 @@ class Loop:
         self._reconciler = reconciler
         self._commit = commit
         self._on_scan = on_scan
-        self._last_scan: DeviceInfo | None = None
+        self._last_scan: dict[str, object] | None = None
         self._bell = Bell()
         self._stopping = False
         self._over = False
@@ -110,7 +110,8 @@ class Loop:
         if self._on_scan is None:
             news = self._devices.scan_changes()
         else:  # a whole scan, as the caller would get from a scanner of its own
-            info = self._last_scan = self._devices.scan_devices(self._last_scan)
+            info = self._devices.scan_devices(self._last_scan)
+            self._last_scan = {key: value.copy() for key, value in info.items()}  # it may edit
             kinds = info["added"], info["updated"], info["removed"], info.replugged, info.changed
             news = Changes(*kinds, info.links, info["timestamps"])
         self._reconciler.take(news)

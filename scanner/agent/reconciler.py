@@ -197,7 +197,9 @@ class Reconciler:
         try:
             if plan.action is Action.WIRE:
                 assert link is not None
-                self._wiring.wire(port, link)
+                # A new MAC is no news to a scan, so the one seen may be old.
+                now = self._devices._links_now([port.device]).get(port.device, link)
+                self._wiring.wire(port, link._replace(mac=now.mac))
             elif plan.action is Action.UNWIRE:
                 self._wiring.unwire(port)
             else:
