@@ -26,6 +26,13 @@ def describe(error: BaseException) -> str:
     return printable(str(text)[:500])
 
 
+def and_so(cause: str, consequence: str) -> str:
+    """Join the two in one message; `cause` may end in a question."""
+    if cause.endswith("?"):
+        return f"{cause} {consequence.capitalize()}"
+    return f"{cause}; {consequence}"
+
+
 def _escape(char: str) -> str:
     if "\udc80" <= char <= "\udcff":  # a byte that was not UTF-8
         return f"\\x{ord(char) & 0xFF:02x}"

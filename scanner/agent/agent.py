@@ -233,7 +233,8 @@ class Agent:
     def status(self) -> dict[str, Any]:
         """Return what `l2-scanner status --json` prints."""
         store, failures = self._store, self._reconciler.ledger.failures.copy()
-        errors = [self._file.error, store.error, self._netns_error(), *self.notices.copy().values()]
+        errors = [self._file.error, store.error, store.gone, self._netns_error()]
+        errors += self.notices.copy().values()
         rows = port_rows(store.states.copy(), self._bindings.ports(), failures, time.monotonic())
         return {
             "running": not self._finished.is_set(),

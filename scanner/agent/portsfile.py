@@ -11,6 +11,7 @@ from collections.abc import Callable
 from scanner.agent.port import Port
 from scanner.agent.portsjson import parse_ports
 from scanner.errors import ConfigError
+from scanner.text import and_so
 from scanner.textfile import read_text
 
 LOG = logging.getLogger(__name__)
@@ -80,7 +81,8 @@ class Follower:
             self._apply(file.read())
         except ConfigError as caught:
             count = self._count()
-            error = f"{caught}; keeping the {count} port{'s' * (count != 1)} read before"
+            kept = f"keeping the {count} port{'s' * (count != 1)} read before"
+            error = and_so(str(caught), kept if count else "no port is bound meanwhile")
         if error and error != self.error:  # out here, or oslo.log would repeat the exception
             LOG.error("%s", error)
         elif self.error and not error:

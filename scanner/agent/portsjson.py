@@ -18,7 +18,9 @@ MAX_PORTS = 250_000
 _HOST = "binding:host_id"
 _FIELDS = ("id", "network_id", "device_id", "device_owner", "admin_state_up", "mtu", _HOST)
 # The second spelling is the one that `openstack port show -f json` prints.
-_SPELLINGS = {re.sub("[_:]", "", field): field for field in (*_FIELDS, "ports")}
+_SPELLINGS = {
+    re.sub("[_:]", "", field): field for field in (*_FIELDS, "ports", "ports_links", "rel")
+}
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "up", "1"), True),
     **dict.fromkeys(("false", "no", "off", "down", "0"), False),
@@ -39,6 +41,8 @@ def parse_ports(text: str, source: object, host: str | None = None) -> list[Port
     entries = document.get("ports") if isinstance(document, dict) else document
     if not isinstance(entries, list):
         raise problem(source, 1, 'expected one {"ports": [...]} or a list of ports')
+    if isinstance(document, dict) and _has_next_page(document.get("ports_links")):
+        raise problem(source, None, 'one page of several: "ports_links" has a "next"; join them')
     if len(entries) > MAX_PORTS:
         raise problem(source, None, f"more than the limit of {MAX_PORTS:,} ports")
     ports: dict[str, Port] = {}
@@ -57,10 +61,27 @@ def parse_ports(text: str, source: object, host: str | None = None) -> list[Port
             except ConfigError as error:
                 raise problem(source, _line(text, number), str(error)) from None
             ports[port.device] = port
-    if host and entries and not any(_HOST in entry for entry in entries):
-        # Taken at its word, this file would unbind every port.
-        raise problem(source, _line(text, 1), f'host is set, but no port has "{_HOST}"')
+    if host and entries and not ports and (doubt := _host_doubt(entries, host)):
+        raise problem(source, _line(text, 1), doubt)
     return list(ports.values())
+
+
+def _has_next_page(links: Any) -> bool:
+    return isinstance(links, list) and any(
+        isinstance(link, dict) and link.get("rel") == "next" for link in links
+    )
+
+
+def _host_doubt(entries: list[dict[str, Any]], host: str) -> str | None:
+    """Return why a file that would unbind every port should not be taken at its word."""
+    hosts = {str(entry[_HOST]).lower() for entry in entries if _HOST in entry}
+    if not hosts:
+        return f'host is set, but no port has "{_HOST}"'
+    ours = host.strip().lower()
+    for other in sorted(hosts):
+        if other.startswith(f"{ours}.") or ours.startswith(f"{other}."):
+            return f'no port is bound to the host "{host}"; should that be "{other[:255]}"?'
+    return None
 
 
 def _load(text: str, source: object) -> tuple[str, Any]:

@@ -40,6 +40,8 @@ class Store:
         self._db: sqlite3.Connection | None = None
         self._lock = threading.Lock()
         self._closed = False
+        self._opened: os.stat_result | None = None
+        self._told_gone = False
         try:
             self.states, self.cursors, self.head, old_space = statefile.load(path)
             if path and not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -63,6 +65,14 @@ class Store:
     def unsaved(self) -> int:
         """The number of events that wait for the disk."""
         return self._seq - self.head
+
+    @property
+    def gone(self) -> str | None:
+        """An error if the file was deleted or replaced; SQLite would write on in silence."""
+        with contextlib.suppress(OSError):
+            if not (self.path and self._opened) or os.path.samestat(self.path.stat(), self._opened):
+                return None
+        return f"state file {printable(self.path)} was deleted or replaced; restart the agent"
 
     def stage(self, device: str, state: State, notes: Iterable[Note]) -> None:
         if state != self.states.get(device, State()):
@@ -102,6 +112,9 @@ class Store:
         if self.error:
             LOG.warning("State file %s is written again", printable(self.path))
         self.error = self.retry_at = None
+        if not self._told_gone and (gone := self.gone):
+            self._told_gone = True
+            LOG.error("%s", gone)
         return events
 
     def read(self, after: int, also: Iterable[int] = ()) -> list[Event]:
@@ -140,6 +153,8 @@ class Store:
             raise sqlite3.ProgrammingError("the state file is closed")
         if self._db is None:  # late, so that the agent starts on a full disk too
             self._db = statefile.connect(self.path)
+            with contextlib.suppress(OSError):
+                self._opened = self.path.stat() if self.path else None
         return self._db
 
     def _write(self, db: sqlite3.Connection, drop_up_to: int) -> None:

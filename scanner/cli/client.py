@@ -40,7 +40,7 @@ def status(config: Config, args: argparse.Namespace) -> int:
         ]
         unknown = asked.difference(*((row["device"], row["port_id"]) for row in report["ports"]))
         report["errors"] += [f"{name} is neither a bound port nor a device" for name in unknown]
-    print(json.dumps(report, indent=2) if args.json else _for_people(report))
+    print(json.dumps(report, indent=2) if args.json else _for_people(report, args.ports))
     return 0 if report["running"] and not unknown else 1
 
 
@@ -57,7 +57,7 @@ def _last_words(path: Path, why: str) -> dict[str, Any]:
     return report
 
 
-def _for_people(report: dict[str, Any]) -> str:
+def _for_people(report: dict[str, Any], asked: list[str]) -> str:
     lines = []
     if report["running"]:
         overflows = report["scanner"]["overflows"]
@@ -71,7 +71,8 @@ def _for_people(report: dict[str, Any]) -> str:
         lines.append(f"sink '{sink['name']}': {sink['backlog']} events behind{trouble}")
     counts = collections.Counter(row["state"] for row in report["ports"])
     summary = ", ".join(f"{count} {state}" for state, count in sorted(counts.items())) or "none"
-    lines.append(f"ports{'' if report['running'] else ', as last reported'}: {summary}")
+    which = " asked for" * bool(asked) + ", as last reported" * (not report["running"])
+    lines.append(f"ports{which}: {summary}")
     if report["ports"]:
         rows = sorted(report["ports"], key=lambda row: row["state"] == "plugged")
         cells = ((row["device"], row["port_id"], row["state"], row["why"]) for row in rows)
@@ -86,6 +87,9 @@ def wait(config: Config, args: argparse.Namespace) -> int:
     if position["bound"] is not None:
         for name in sorted(set(map(canonical, args.device)).difference(position["bound"])):
             LOG.warning("%s is not a bound port yet; is the name right?", printable(name))
+    if not args.command and (args.event or ["plugged"])[0] == "plugged":
+        for name in sorted(set(map(canonical, args.device)).intersection(position["plugged"])):
+            LOG.warning("%s is plugged already; only its next plugged counts", printable(name))
     waiter = Waiter(position["plugged"])
     done = threading.Event()
     events: list[Event] = []
@@ -103,19 +107,19 @@ def wait(config: Config, args: argparse.Namespace) -> int:
 
 
 def _follow(path: Path, after: int, waiter: Waiter, done: threading.Event) -> None:
-    away = False
+    trouble = None
     while not done.is_set():
+        was_away, trouble = trouble, None
         try:
             question = {"ask": "events", "after": after, "timeout": _LONG_POLL}
             for fields in control.ask(path, question, 2 * _LONG_POLL)["events"]:
                 waiter.notify(Event(**fields))
                 after = fields["seq"]
-            away = False
         except ScannerError as error:  # it may be restarting
-            if not away:
-                LOG.warning("%s; waiting for it to come back", error)
-            away = True
+            trouble = str(error)
             done.wait(0.02)
+        if trouble and not was_away:  # out here, or oslo.log would repeat the exception
+            LOG.warning("%s; waiting for it to come back", trouble)
 
 
 def _run(command: list[str]) -> None:

@@ -37,6 +37,7 @@ _LISTS = {"prefixes", "default_log_levels", "valid_interfaces"}
 class Config:
     conf: cfg.ConfigOpts
     entries: dict[tuple[str, str], Entry]  # the last word on each section and key
+    files: list[str]
 
     @property
     def scanner(self) -> Any:
@@ -89,7 +90,8 @@ def load(
     """
     entries: dict[tuple[str, str], Entry] = {}
     sections = {GROUP, "nova"}
-    for path in _files(sources):
+    files = _files(sources)
+    for path in files:
         raw = inifile.parse(read_text(path, MAX_BYTES, pipes=True), path)
         kept = [entry for entry in raw if not only or (entry.section, entry.key) == (GROUP, only)]
         entries.update(_clean(kept, sections))
@@ -102,7 +104,7 @@ def load(
                 file.write(f'[{entry.section}]\n{entry.key} = "{entry.value}"\n')
         file.flush()
         arguments = ["--config-file", f"/proc/self/fd/{file.fileno()}", *flags]
-        config = Config(conf, entries)
+        config = Config(conf, entries, files)
         # oslo.config would check the options that are also flags, and exit by itself.
         _check_flag_options(entries)
         try:

@@ -21,7 +21,7 @@ from scanner.errors import ConfigError
 from scanner.netlink.namespace import inside
 from scanner.notify import JsonLinesSink, Sink
 from scanner.options import GROUP
-from scanner.text import describe, printable
+from scanner.text import and_so, describe, printable
 
 LOG = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ def check_config(config: Config, args: argparse.Namespace) -> int:
     sinks, file = _check(config), _ports_file(config)
     ports = None if file is None else file.read()
     statefile.load(Path(config.scanner.state_file).resolve())
+    print(f"Config files: {printable(', '.join(config.files)) or 'none'}")
     for option in options.OPTIONS:
         print(f"{option.name} = {printable(options.show(config.scanner[option.name]))}".rstrip())
     print(f"The Nova sink is {'on' if 'nova' in sinks else 'off'}.")
@@ -99,7 +100,7 @@ class _Daemon:
         try:
             notice = self._reload()
         except Exception as error:  # no config file may end a running agent
-            notice = f"{describe(error)}; keeping the old settings"
+            notice = and_so(describe(error), "keeping the old settings")
         self._agent.notices["reload"] = notice
         LOG.log(logging.ERROR if notice else logging.INFO, "Reload: %s", notice or "done")
         self._agent.retry_now()
@@ -164,5 +165,5 @@ def _unwritable(path: str, makes_folders: bool) -> str | None:
         while makes_folders and not os.path.exists(path):
             path = os.path.dirname(path)
         if not os.path.isdir(path):
-            return f"{path} is not a directory"
+            return f"{path} {'is not a directory' if os.path.exists(path) else 'does not exist'}"
     return None if os.access(path, os.W_OK) else f"no permission to write to {path}"

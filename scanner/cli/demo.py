@@ -41,7 +41,7 @@ def demo(config: Config, args: argparse.Namespace) -> int:
             _stamp_from_none,
         ),
         (
-            "A port's tap is still wired, so plugged comes on binding; another's on plugging.",
+            "One port is plugged as soon as it is bound, the other when its tap comes.",
             ("", "waiting after the action", "l2-scanner's waiter"),
             _event_before_the_waiter,
         ),

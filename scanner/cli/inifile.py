@@ -46,6 +46,8 @@ def parse(text: str, path: str) -> list[Entry]:
     section = None
     continues = False
     for number, indented, line in _lines(text, path):
+        if section is None and line.lstrip("[ ").startswith("{"):
+            raise problem(path, number, "this is JSON; a config file names it as ports_file")
         if line.startswith("[") and not (indented and continues and "=" in line):
             match = _SECTION.fullmatch(line)
             if not match or not match[1].strip():

@@ -66,7 +66,7 @@ def _stock_entry(binary: str, agent: str) -> Any:
     try:
         neutron = importlib.metadata.distribution("neutron")
     except importlib.metadata.PackageNotFoundError:
-        _exit(agent, f"Neutron is not installed for {sys.executable}; install us beside it")
+        _exit(agent, f"Neutron is not installed for {sys.executable}; install l2-scanner beside it")
     entry = next((point for point in neutron.entry_points if point.name == binary), None)
     if entry is None:
         _exit(agent, f"Neutron {neutron.version} has no {agent} agent")

@@ -18,10 +18,11 @@ class WaitTimeoutError(ScannerError, TimeoutError):
 
     def __init__(self, missing: dict[str, str], timeout: float | None) -> None:
         waits = "; ".join(
-            f"{event} of {listing((p for p in missing if missing[p] == event), len(missing))}"
+            f"no {event} event for "
+            + listing((port for port in missing if missing[port] == event), len(missing))
             for event in sorted(set(missing.values()))
         )
-        super().__init__(f"timed out after {timeout:g} s, still waiting for {waits}")
+        super().__init__(f"timed out after {timeout:g} s: {waits}")
         self.missing = missing
 
 

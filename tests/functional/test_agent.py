@@ -69,6 +69,18 @@ def test_a_rebuild_while_the_loop_is_busy_is_replugged(host, start, same_ifindex
     assert scans[1].replugged == {"tap0"}
 
 
+def test_on_scan_may_edit_its_scan(host, start):
+    def on_scan(info):
+        for value in info.values():
+            value.clear()
+
+    host.add_tap("tap0")
+    _, news = start(on_scan=on_scan)
+    host.delete("tap0")
+
+    assert news() == ["plugged present", "unplugged removed"]
+
+
 def test_a_rebuild_is_awaited_in_two_steps_or_in_one(host, start):
     host.add_tap(PORT.device)
     agent, _ = start(ports=[PORT])
@@ -90,7 +102,7 @@ def test_a_change_from_before_the_registration_does_not_count(host, start):
     host.add_tap("tap0")  # the loop has not seen it yet
 
     with (
-        pytest.raises(TimeoutError, match="plugged of tap0"),
+        pytest.raises(TimeoutError, match="no plugged event for tap0"),
         agent.waiter.expect("tap0", timeout=0),
     ):
         agent.flush(PATIENCE)
@@ -237,6 +249,17 @@ def test_an_importer_brings_its_own_wiring(host, start):
 
     assert news() == ["plugged added"] and wired == [(vm, tap)]
     assert host.link(vm.device) == tap and host.writer.find(BRIDGE) is None
+
+
+def test_wiring_gets_the_mac_that_the_device_has_now(host, start, mocker):
+    wiring = Wiring()
+    wire = mocker.patch.object(wiring, "wire")
+    host.add_tap(PORT.device)
+    agent, news = start(ports=[], wiring=wiring)
+    host.set(PORT.device, address="fe:00:00:00:00:01")
+    agent.bind(PORT)
+
+    assert news() == ["plugged bound"] and wire.call_args.args[1].mac == "fe:00:00:00:00:01"
 
 
 def test_wiring_in_another_namespace(host, neighbour, start):

@@ -145,6 +145,15 @@ def test_a_second_agent_is_refused(running):
     assert running.is_up()
 
 
+def test_a_state_file_that_is_deleted_under_the_agent_is_missed(host, running):
+    assert running.status()["errors"] == []
+    running.state_file.unlink()
+    host.rebuild(A.device)
+
+    until(lambda: running.command.logged("deleted or replaced"))
+    assert "restart the agent" in running.status()["errors"][0]
+
+
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_a_newer_state_file_is_named_and_left_intact(running, how):
     running.stop(how)
@@ -230,7 +239,7 @@ def test_sighup_keeps_the_old_settings_if_the_new_are_bad(host, running):
     host.delete(A.device)
 
     assert running.news() == [(A.device, "unplugged", "removed")]
-    assert 'did you mean "cooldown"?; keeping the old' in running.run("status").stdout
+    assert 'did you mean "cooldown"? Keeping the old' in running.run("status").stdout
     running.config.write_text(good)
     running.reload()
     assert running.status()["errors"] == []
@@ -305,8 +314,9 @@ class TestWait:
     def test_a_timeout_names_the_ports_and_old_events_do_not_count(self, running):
         result = running.run("wait", "--device", A.device, "--device", "tapx", "--timeout", "0.1")
 
-        assert result.returncode == 1 and f"plugged of {A.device}, tapx" in result.stderr
+        assert result.returncode == 1 and f"no plugged event for {A.device}, tapx" in result.stderr
         assert "tapx is not a bound port" in result.stderr
+        assert f"{A.device} is plugged already" in result.stderr
 
     def test_the_unplug_of_a_port_that_is_not_plugged_is_not_waited_for(self, running):
         assert running.run("wait", "--device", C.device, "--event", "unplugged").returncode == 0

@@ -57,6 +57,7 @@ def test_the_agent_as_a_command(host, real_taps, tmp_path):
         ["sh", "-ec", script], cwd=tmp_path, text=True, timeout=PATIENCE
     )
 
+    assert "Config files: agent.conf" in output
     assert "Bound ports: 1." in output and "ports: 1 plugged" in output
 
 

@@ -68,6 +68,7 @@ def test_each_form_reads_like_the_clean_file(load, form):
         (CLEAN.replace("[scanner]\n", ""), r"3: prefixes belongs in \[scanner\]"),
         (CLEAN + "debug = true", r"8: debug belongs in \[DEFAULT\]"),
         ("cooldown = 1", "1: a key before any section"),
+        ('[{"id": "a", "network_id": "n"}]', "1: this is JSON"),
         ("[scanner", "1: a section header"),
         (CLEAN + "cooldown 1", '8: expected "key = value"'),
         (CLEAN + "  cooldown 1", "7: retry_delay goes on in an indented line"),

@@ -52,6 +52,7 @@ FORMS = {
     "last commas": CLEAN.replace('"cmp2"', '"cmp2",').replace("}\n ]", "},\n ]"),
     "quoted values": CLEAN.replace("false", '"False"').replace("1450", '"1450"'),
     "Python's literals": CLEAN.replace("false", "False").replace("null", "None"),
+    "the only page": json.dumps({"ports": ENTRIES, "ports_links": [{"rel": "previous"}]}),
     "a port listed twice": json.dumps(ENTRIES * 2),
 }
 
@@ -79,6 +80,7 @@ def second(**fields):
         (CLEAN.encode("utf-16")[:-1], "is cut or mixed"),
         ("\0" * 100, "1: not text"),
         ("{}", '1: expected one {"ports"'),
+        (json.dumps({"ports": ENTRIES, "ports_links": [{"rel": "next"}]}), "one page of several"),
         ("[\n\n7]", "3: port 1 is not a JSON object"),
         ("[" * 100_000, "nested too deeply|half written"),
         (second(network_id=None), f'{SECOND}: port 2 has no "network_id"'),
@@ -102,6 +104,16 @@ def test_a_bad_file_is_refused_with_line_and_cause(read, content, error):
 def test_with_a_host_a_file_without_bindings_is_not_taken_to_unbind_all(read):
     with pytest.raises(ConfigError, match="no port has"):
         read('[{"id": "a", "network_id": "n"}]', host="cmp1")
+
+
+@pytest.mark.parametrize(("host", "listed"), [("cmp1", "cmp1.example"), ("cmp1.example", "cmp1")])
+def test_a_short_host_name_against_a_long_one_is_not_taken_to_unbind_all(read, host, listed):
+    with pytest.raises(ConfigError, match=f'should that be "{listed}"'):
+        read(json.dumps([{**ENTRIES[0], "binding:host_id": listed}]), host=host)
+
+
+def test_the_last_port_may_leave_for_another_host(read):
+    assert read(CLEAN, host="cmp") == []
 
 
 def test_limits(read, tmp_path, monkeypatch):

@@ -41,7 +41,7 @@ def test_events_count_only_in_order(waiter):
     waiter.notify(make_event("plugged"))
 
     both = waiter.expect("tap0", ["unplugged", "plugged"], timeout=0)
-    with pytest.raises(WaitTimeoutError, match="for plugged of tap0"), both:
+    with pytest.raises(WaitTimeoutError, match="no plugged event for tap0"), both:
         waiter.notify(make_event("plugged"))
         waiter.notify(make_event("unplugged"))
 
