@@ -29,6 +29,10 @@ class Writer:
     """
 
     def __init__(self, netns: Netns = None) -> None:
+        # Not at the top: it takes 20 MB, which an agent that only observes never needs.
+        from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
+
+        self._new_message = ifinfmsg
         self._channel = Channel(netns)
 
     def find(self, name: str) -> Link | None:
@@ -60,18 +64,12 @@ class Writer:
         self._channel.close()
 
     def _ask(self, kind: int, how: int = 0, **fields: Any) -> list[tuple[int, int, bytes]]:
-        return list(self._channel.request(kind, how | NLM_F_ACK, _encode(fields)))
-
-
-def _encode(fields: dict[str, Any]) -> bytes:
-    # Not at the top: it takes 20 MB, which an agent that only observes never needs.
-    from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
-
-    message = ifinfmsg()
-    for name, value in fields.items():
-        message[name] = value
-    message.encode()
-    return bytes(message.data[messages.HEADER_BYTES :])
+        message = self._new_message()
+        for name, value in fields.items():
+            message[name] = value
+        message.encode()
+        body = bytes(message.data[messages.HEADER_BYTES :])
+        return list(self._channel.request(kind, how | NLM_F_ACK, body))
 
 
 def _attrs(**attrs: Any) -> list[tuple[str, Any]]:
