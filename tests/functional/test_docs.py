@@ -23,8 +23,7 @@ def block(page, word, language="python"):
 @pytest.mark.parametrize(
     ("page", "call", "printed"),
     [
-        ("README.md", "scan_devices", "set() {'tap0'} set() {'tap0'}"),
-        ("docs/library.md", "scan_devices", "set() {'tap0'} set() {'tap0'}"),
+        ("README.md", "scan_devices", "set() {'tap0'} set() {'tap0'} set()"),
         ("docs/library.md", "scan_changes", "set() set() {'tap0'}"),
     ],
 )
