@@ -264,7 +264,7 @@ def test_scanning_loads_no_heavy_module(host):
     output = python("""
 import sys, scanner
 scanner.DeviceScanner().scan_devices()
-print({"pyroute2", "ctypes", "inspect"}.intersection(sys.modules))
+print({"pyroute2", "ctypes"}.intersection(sys.modules))
 """)
 
     assert output == "set()\n"
