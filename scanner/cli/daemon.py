@@ -106,7 +106,6 @@ class _Daemon:
         self._agent.retry_now()
 
     def _reload(self) -> str:
-        handlers = list(logging.getLogger().handlers)
         config = configuration.load(self._args.sources, self._args.log_flags)
         sinks, file = _check(config), _ports_file(config)
         was, now = self._at_start.scanner, config.scanner
@@ -114,11 +113,7 @@ class _Daemon:
             raise ConfigError("setting or unsetting ports_file needs a restart")
         if file is not None and file.path != self._config.scanner.ports_file:
             file.read()  # a mistyped path must not end the following of the old file
-        try:
-            set_up_logging(config, quiet=False)
-        except ConfigError:
-            logging.getLogger().handlers = handlers  # oslo.log takes them off first
-            raise
+        set_up_logging(config, quiet=False)
         self._config = config
         self._agent.tune(**config.tuning)
         self.set_sinks(sinks)

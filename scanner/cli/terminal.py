@@ -25,9 +25,11 @@ def set_up_logging(config: Config, quiet: bool) -> None:
                 conf.set_override(name, False if name.startswith("use_") else None)
     if not (conf.log_file or conf.log_dir or conf.use_journal):
         conf.set_override("use_stderr", True)  # or oslo.log falls back on stdout
+    handlers = list(logging.getLogger().handlers)
     try:
         log.setup(conf, PROJECT)
     except Exception as error:
+        logging.getLogger().handlers = handlers  # oslo.log takes them off first
         where = f" ({printable(error.filename)})" if isinstance(error, OSError) else ""
         raise ConfigError(f"cannot set up logging{where}: {describe(error)}") from None
     if quiet and not conf.debug:
