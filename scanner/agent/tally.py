@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,12 +36,11 @@ class Tally:
 
     def report(self) -> dict[str, Any]:
         limits = [*map(str, BUCKETS), "+Inf"]
-        counts = list(self._buckets)
         return {
             "events": self._events.copy(),
             "failed_attempts": self.failed_attempts,
             "time_to_plugged": {
-                "buckets": {limit: sum(counts[: at + 1]) for at, limit in enumerate(limits)},
+                "buckets": dict(zip(limits, itertools.accumulate(self._buckets))),
                 "sum": self._seconds,
             },
         }

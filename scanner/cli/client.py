@@ -84,17 +84,18 @@ def wait(config: Config, args: argparse.Namespace) -> int:
     path = Path(config.scanner.state_file)
     patience = max(args.timeout, LEAST_PATIENCE)
     position = control.ask(path, {"ask": "position", "timeout": patience}, patience)
+    names, steps = set(map(canonical, args.device)), args.event or ["plugged"]
     if position["bound"] is not None:
-        for name in sorted(set(map(canonical, args.device)).difference(position["bound"])):
+        for name in sorted(names.difference(position["bound"])):
             LOG.warning("%s is not a bound port yet; is the name right?", printable(name))
-    if not args.command and (args.event or ["plugged"])[0] == "plugged":
-        for name in sorted(set(map(canonical, args.device)).intersection(position["plugged"])):
+    if not args.command and steps[0] == "plugged":
+        for name in sorted(names.intersection(position["plugged"])):
             LOG.warning("%s is plugged already; only its next plugged counts", printable(name))
     waiter = Waiter(position["plugged"])
     done = threading.Event()
     events: list[Event] = []
     try:
-        with waiter.expect(args.device, args.event or "plugged", args.timeout) as events:
+        with waiter.expect(args.device, steps, args.timeout) as events:
             # Nothing is missed meanwhile: the journal is read from the position on.
             reader = (path, position["seq"], waiter, done)
             threading.Thread(target=_follow, args=reader, daemon=True).start()

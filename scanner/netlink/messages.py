@@ -25,9 +25,8 @@ NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP_INTR, NLM_F_DUMP = 0x1, 0x4, 0x10, 0x300
 NLM_F_EXCL, NLM_F_CREATE = 0x200, 0x400
 IFF_UP, IFF_LOOPBACK = 0x1, 0x8
 
-HEADER_BYTES = 16
-
 _HEADER = struct.Struct("=IHHII")
+HEADER_BYTES = _HEADER.size
 _IFINFO = struct.Struct("=B3xiI4x")
 _ATTRIBUTE = struct.Struct("=HH")
 _INT = struct.Struct("=i")

@@ -182,14 +182,13 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             # that it has not been told of, so it is told of all at once.
             self.sg_agent.setup_port_filters(set(scan["current"]), set())
         self.__filtered = True
-        batch = None if self.__refilter_alone else self.__backlog.take()
+        taken = None if self.__refilter_alone else self.__backlog.take()
         self.__refilter_alone = False
         refilter = self.sg_agent.firewall_refresh_needed()
-        if batch is None:
-            batch = self.__backlog.batch()
-            if not (refilter or self._device_info_has_changes({**scan, **batch})):
-                return True
+        batch = self.__backlog.batch() if taken is None else taken
         batch.update({**scan, **batch})
+        if taken is None and not (refilter or self._device_info_has_changes(batch)):
+            return True
         in_sync = self.__process(batch)
         if refilter or batch["updated"] - batch.replugged:
             self.__watch.note_rpc_work(self.polling_interval)
