@@ -146,7 +146,7 @@ class Stack:
         self.agent()  # a server whose first query is for a port answers 500
 
     def start_agent(self, ours=True, *flags):
-        """Start it, and return once it has told the server that it is through its first sync."""
+        """Start it, and return once the server has had its first heartbeat."""
         self.stop("agent")
         for agent in self.api("GET", "agents")["agents"]:
             self.api("DELETE", f"agents/{agent['id']}")
