@@ -9,15 +9,15 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from scanner import scans
-from scanner.diff import DeviceInfo
-from scanner.errors import ConfigError, ScannerError
-from scanner.link import MAX_NAME_BYTES, Link, name_to_bytes
+from scanner.core import scans
+from scanner.core.diff import DeviceInfo
+from scanner.core.errors import ConfigError, ScannerError
+from scanner.core.link import Link, name_to_bytes
+from scanner.core.prefixes import check_prefixes
+from scanner.core.scans import Changes
+from scanner.core.tracker import Tracker
 from scanner.netlink.monitor import Monitor, Stats
 from scanner.netlink.namespace import Netns
-from scanner.scans import Changes
-from scanner.text import printable
-from scanner.tracker import Tracker
 from scanner.wakeup import Bell, Deadline, unpatched, wait_readable
 
 LOG = logging.getLogger(__name__)
@@ -264,27 +264,3 @@ class DeviceScanner:
                     wait_readable([self._closing.fileno()], 1)
         with self._lock:
             self._leave()
-
-
-def check_prefixes(prefixes: Iterable[str] | None) -> tuple[str, ...] | None:
-    """Return `prefixes` as a tuple, refusing any that no link name can start with."""
-    if prefixes is None:
-        return None
-    single = isinstance(prefixes, (str, bytes)) or not isinstance(prefixes, Iterable)
-    names: tuple[Any, ...] = (prefixes,) if single else tuple(prefixes)
-    if not names:
-        raise ConfigError("no prefix is given, so no link would match")
-    for name in names:
-        if not isinstance(name, str):
-            raise ConfigError(f"a prefix is a string, not {name!r}")
-        if not name:
-            raise ConfigError("a prefix cannot be empty")
-        if len(name_to_bytes(name)) > MAX_NAME_BYTES:
-            raise ConfigError(
-                f'prefix "{printable(name)}" is longer than a link name ({MAX_NAME_BYTES} bytes)'
-            )
-        if not set(name).isdisjoint("/: \t\n\r\f\v\0"):
-            raise ConfigError(
-                f'prefix "{printable(name)}" holds a space, "/" or ":", as no link name does'
-            )
-    return names

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from scanner.core.errors import ConfigError
+from scanner.core.retry import Clock, RetryLedger, RetryPolicy, check_seconds
+from scanner.core.text import describe, printable
 from scanner.devices import DeviceScanner
-from scanner.errors import ConfigError
-from scanner.retry import Clock, RetryLedger, RetryPolicy, check_seconds
-from scanner.text import describe, printable
 
 __all__ = ["HotplugReconciler", "Progress"]
 

@@ -15,33 +15,27 @@ from scanner.agent.bindings import Bindings
 from scanner.agent.control import ControlServer, Message
 from scanner.agent.delivery import Delivery, Subscriber
 from scanner.agent.loop import Loop
-from scanner.agent.port import BRIDGE_PREFIX, DEVICE_PREFIX, Port
+from scanner.agent.port import BRIDGE_PREFIX, Port
 from scanner.agent.portsfile import Follower, PortsFile
 from scanner.agent.publisher import Publisher
 from scanner.agent.reconciler import Reconciler
 from scanner.agent.status import port_rows
 from scanner.agent.store import Store
 from scanner.agent.wiring import BridgeWiring, Wiring
-from scanner.devices import DeviceScanner, check_prefixes
-from scanner.diff import DeviceInfo
-from scanner.errors import ConfigError, ScannerError
+from scanner.core.diff import DeviceInfo
+from scanner.core.errors import ConfigError, ScannerError
+from scanner.core.prefixes import DEVICE_PREFIX, check_covers_ports, check_prefixes
+from scanner.core.retry import RetryPolicy, check_seconds
+from scanner.core.text import printable
+from scanner.core.timings import ATTACH_GRACE
+from scanner.devices import DeviceScanner
 from scanner.netlink.channel import ifindex_space
 from scanner.netlink.namespace import Netns
 from scanner.notify.event import Event, Sink
-from scanner.retry import RetryPolicy, check_seconds
-from scanner.text import printable
 from scanner.wakeup import Deadline
 
-ATTACH_GRACE = 5.0
 LEAST_PATIENCE = 5.0  # for the loop to catch up, however short a waiter's timeout
 _LAST_DELIVERY = 1.0  # how long a stop waits for sinks
-
-
-def check_covers_ports(prefixes: tuple[str, ...] | None) -> None:
-    if prefixes and not any(DEVICE_PREFIX.startswith(p[: len(DEVICE_PREFIX)]) for p in prefixes):
-        raise ConfigError(
-            f'prefixes must take "{DEVICE_PREFIX}", which starts every port\'s device'
-        )
 
 
 class Agent:

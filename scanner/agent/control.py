@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from scanner.errors import ScannerError
-from scanner.text import describe, printable
+from scanner.core.errors import ScannerError
+from scanner.core.text import describe, printable
 
 LOG = logging.getLogger(__name__)
 

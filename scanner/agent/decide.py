@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from scanner.agent.port import Port
 from scanner.agent.wiring import Fit
-from scanner.link import Link
+from scanner.core.link import Link
+from scanner.core.timings import DELETE_GRACE
 from scanner.notify.event import FAILED, PLUGGED, UNPLUGGED
-
-# Every delete first looks like drift, so drift waits this long for the delete.
-DRIFT_HOLD = 0.1
 
 
 class State(NamedTuple):
@@ -110,8 +108,8 @@ def decide(was: State, now: Facts, attach_grace: float) -> Plan:
     worked = (state.plugged or state.applied) and was.port and was.port.bridge == port.bridge
     if now.fit is Fit.CUT and worked and (port.admin_state_up or not link.up):
         cut_at = now.now if state.cut_at is None else state.cut_at
-        if now.now < cut_at + DRIFT_HOLD:
-            return Plan(state._replace(cut_at=cut_at), notes, Action.NONE, cut_at + DRIFT_HOLD)
+        if now.now < cut_at + DELETE_GRACE:
+            return Plan(state._replace(cut_at=cut_at), notes, Action.NONE, cut_at + DELETE_GRACE)
         if state.plugged:
             notes.append(Note(UNPLUGGED, "drift", port, state.ifindex))
             state = state._replace(plugged=False, owed="drift")

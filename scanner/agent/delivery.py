@@ -9,10 +9,10 @@ from typing import Any
 
 from scanner.agent.statefile import Cursor
 from scanner.agent.store import Store
-from scanner.errors import ConfigError
+from scanner.core.errors import ConfigError
+from scanner.core.retry import RetryPolicy
+from scanner.core.text import describe, printable
 from scanner.notify.event import Event, Sink
-from scanner.retry import RetryPolicy
-from scanner.text import describe, printable
 from scanner.wakeup import Deadline
 
 LOG = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 from scanner.agent.bindings import Bindings
 from scanner.agent.reconciler import Reconciler
+from scanner.core.diff import DeviceInfo
+from scanner.core.scans import Changes
+from scanner.core.text import listing
 from scanner.devices import DeviceScanner
-from scanner.diff import DeviceInfo
-from scanner.scans import Changes
-from scanner.text import listing
 from scanner.wakeup import Bell, wait_readable
 
 LOG = logging.getLogger(__name__)

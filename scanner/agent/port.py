@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from scanner.errors import ConfigError
-from scanner.text import printable
+from scanner.core.errors import ConfigError
+from scanner.core.prefixes import DEVICE_PREFIX
+from scanner.core.text import printable
 
-DEVICE_PREFIX, BRIDGE_PREFIX = "tap", "brq"
+BRIDGE_PREFIX = "brq"
 _ID_CHARACTERS = 11
 _ID = re.compile(r"[A-Za-z0-9_.-]{1,255}")
 _UUID = re.compile(r"[0-9A-Fa-f-]{32,36}")

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 from scanner.agent.port import Port
 from scanner.agent.portsjson import parse_ports
-from scanner.errors import ConfigError
-from scanner.text import and_so
-from scanner.textfile import read_text
+from scanner.config.textfile import read_text
+from scanner.core.errors import ConfigError
+from scanner.core.text import and_so
 
 LOG = logging.getLogger(__name__)
 

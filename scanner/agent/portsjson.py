@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from scanner.agent.port import Port, check_no_clash
-from scanner.errors import ConfigError
-from scanner.textfile import problem
+from scanner.config.textfile import problem
+from scanner.core.errors import ConfigError
 
 MAX_PORTS = 250_000
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from scanner.agent.delivery import Delivery
 from scanner.agent.store import Store
+from scanner.core.text import printable
 from scanner.notify.event import Event
 from scanner.notify.waiter import Waiter
-from scanner.text import printable
 
 LOG = logging.getLogger(__name__)
 

@@ -15,12 +15,12 @@ from scanner.agent.port import BRIDGE_PREFIX, Port
 from scanner.agent.store import Store
 from scanner.agent.tally import Tally
 from scanner.agent.wiring import Fit, Wiring
+from scanner.core.errors import ScannerError
+from scanner.core.link import Link
+from scanner.core.retry import Clock, RetryLedger, RetryPolicy
+from scanner.core.scans import Changes
+from scanner.core.text import describe, printable
 from scanner.devices import DeviceScanner
-from scanner.errors import ScannerError
-from scanner.link import Link
-from scanner.retry import Clock, RetryLedger, RetryPolicy
-from scanner.scans import Changes
-from scanner.text import describe, printable
 
 LOG = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from scanner.agent.decide import State
 from scanner.agent.port import Port
-from scanner.errors import ScannerError
-from scanner.text import describe, printable
+from scanner.core.errors import ScannerError
+from scanner.core.text import describe, printable
 
 FORMAT_VERSION = 1
 APPLICATION_ID = 0x4C325343  # "L2SC"

@@ -7,7 +7,7 @@ from typing import Any
 
 from scanner.agent.decide import State
 from scanner.agent.port import Port
-from scanner.retry import Failure
+from scanner.core.retry import Failure
 
 STATES = ("plugged", "waiting", "retrying", "failed", "down", "unbound")
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from scanner.agent import statefile
 from scanner.agent.decide import Note, State
 from scanner.agent.statefile import Cursor
-from scanner.errors import ScannerError
+from scanner.core.errors import ScannerError
+from scanner.core.text import describe, printable
 from scanner.notify.event import Event, timestamp
-from scanner.text import describe, printable
 
 LOG = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import logging
 from pathlib import Path
 
 from scanner.agent.port import Port
-from scanner.errors import ScannerError
-from scanner.link import Link
+from scanner.core.errors import ScannerError
+from scanner.core.link import Link
+from scanner.core.text import describe
 from scanner.netlink.namespace import Netns, inside
 from scanner.netlink.writer import Writer
-from scanner.text import describe
 
 LOG = logging.getLogger(__name__)
 

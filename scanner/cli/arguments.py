@@ -9,11 +9,11 @@ from typing import Any
 from oslo_config import types
 
 import scanner
-from scanner import options
 from scanner.cli import client, daemon, demo, observe
-from scanner.cli.config import LOG_FLAGS, PROJECT, Config
+from scanner.config import options
+from scanner.config.loading import LOG_FLAGS, PROJECT, Config
+from scanner.core.text import printable
 from scanner.notify.event import FAILED, PLUGGED, UNPLUGGED
-from scanner.text import printable
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -15,11 +15,11 @@ from scanner.agent import control, statefile
 from scanner.agent.agent import LEAST_PATIENCE
 from scanner.agent.port import canonical
 from scanner.agent.status import port_rows
-from scanner.cli.config import Config
 from scanner.cli.terminal import table
-from scanner.errors import ScannerError
+from scanner.config.loading import Config
+from scanner.core.errors import ScannerError
+from scanner.core.text import describe, printable
 from scanner.notify import Event, Waiter
-from scanner.text import describe, printable
 
 LOG = logging.getLogger(__name__)
 

@@ -10,18 +10,17 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
-from scanner import options
 from scanner.agent import Agent, PortsFile, statefile
-from scanner.cli import config as configuration
-from scanner.cli import novaconfig, systemd
-from scanner.cli.config import Config
+from scanner.cli import systemd
 from scanner.cli.supervisor import Supervisor
 from scanner.cli.terminal import set_up_logging
-from scanner.errors import ConfigError
+from scanner.config import loading, novaconfig, options
+from scanner.config.loading import Config
+from scanner.config.options import GROUP
+from scanner.core.errors import ConfigError
+from scanner.core.text import and_so, describe, printable
 from scanner.netlink.namespace import inside
 from scanner.notify import JsonLinesSink, Sink
-from scanner.options import GROUP
-from scanner.text import and_so, describe, printable
 
 LOG = logging.getLogger(__name__)
 
@@ -106,7 +105,7 @@ class _Daemon:
         self._agent.retry_now()
 
     def _reload(self) -> str:
-        config = configuration.load(self._args.sources, self._args.log_flags)
+        config = loading.load(self._args.sources, self._args.log_flags)
         sinks, file = _check(config), _ports_file(config)
         was, now = self._at_start.scanner, config.scanner
         if bool(was.ports_file) != bool(now.ports_file):

@@ -11,9 +11,9 @@ from typing import Any
 
 from scanner import DeviceScanner, diff_devices
 from scanner.agent import Agent, Port
-from scanner.cli.config import Config
 from scanner.cli.poller import Poller
 from scanner.cli.terminal import table
+from scanner.config.loading import Config
 from scanner.hotplug import HotplugReconciler
 from scanner.netlink import namespace
 from scanner.netlink.lab import Lab

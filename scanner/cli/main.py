@@ -8,13 +8,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from scanner import options
 from scanner.cli import arguments
-from scanner.cli import config as configuration
 from scanner.cli.terminal import set_up_logging
-from scanner.errors import ConfigError, ScannerError
+from scanner.config import loading, options
+from scanner.core.errors import ConfigError, ScannerError
+from scanner.core.text import describe
 from scanner.netlink.namespace import require_linux
-from scanner.text import describe
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,12 +40,12 @@ def _run(argv: Sequence[str]) -> int:
     if sys.stdout is None:  # descriptor 1 would be whatever we open next
         raise ScannerError("stdout is closed")
     try:
-        config = configuration.load(args.sources, args.log_flags)
+        config = loading.load(args.sources, args.log_flags)
     except ConfigError as error:
         if args.name not in ("status", "wait"):
             raise
         # The agent runs on with its old settings, so a typo must not cut these off from it.
-        config = configuration.load(args.sources, args.log_flags, only="state_file")
+        config = loading.load(args.sources, args.log_flags, only="state_file")
         print(f"l2-scanner: warning: {error}", file=sys.stderr)
     if getattr(args, "prefix", None):
         words = [word for prefix in args.prefix for word in prefix.split(",")]

@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, core, start_h
 from prometheus_client.registry import Collector
 
 from scanner.agent.status import STATES
-from scanner.errors import ScannerError
-from scanner.text import describe, printable
+from scanner.core.errors import ScannerError
+from scanner.core.text import describe, printable
 
 
 def serve(status: Callable[[], dict[str, Any]], host: str, port: int) -> None:

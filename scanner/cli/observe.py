@@ -9,13 +9,13 @@ from datetime import datetime
 
 from scanner import DeviceInfo, DeviceScanner
 from scanner.agent import Agent
-from scanner.cli.config import Config
 from scanner.cli.supervisor import Supervisor
 from scanner.cli.terminal import painted, table
-from scanner.errors import ScannerError
+from scanner.config.loading import Config
+from scanner.core.errors import ScannerError
+from scanner.core.text import describe, listing, printable
 from scanner.notify import Event
 from scanner.notify.jsonlines import write_all
-from scanner.text import describe, listing, printable
 
 
 def list_devices(config: Config, args: argparse.Namespace) -> int:

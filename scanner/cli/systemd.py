@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 
-from scanner.text import describe
+from scanner.core.text import describe
 
 LOG = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 
 from oslo_log import log
 
-from scanner.cli.config import PROJECT, Config
-from scanner.errors import ConfigError
-from scanner.text import describe, printable
+from scanner.config.loading import PROJECT, Config
+from scanner.core.errors import ConfigError
+from scanner.core.text import describe, printable
 
 _COLOURS = {"plugged": 32, "unplugged": 33, "failed": 31, "scan": 2}
 

@@ -7,7 +7,7 @@ import os
 import struct
 from typing import Any
 
-from scanner.link import Link, name_to_bytes
+from scanner.core.link import Link, name_to_bytes
 from scanner.netlink.writer import Writer
 
 _TUN = "/dev/net/tun"

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Optional
 
-from scanner.link import Link
+from scanner.core.link import Link
 
 Prefixes = Optional[tuple[bytes, ...]]
 Update = tuple[int, Optional[Link]]  # an ifindex, and None if gone or out of scope

@@ -8,13 +8,13 @@ import errno
 import logging
 import types
 
-from scanner.link import Link
+from scanner.core.link import Link
+from scanner.core.text import describe
+from scanner.core.tracker import Tracker
 from scanner.netlink import messages
 from scanner.netlink.channel import DATAGRAM_BYTES, Channel, open_socket
 from scanner.netlink.messages import NLM_F_DUMP, NLM_F_DUMP_INTR, RTM_GETLINK
 from scanner.netlink.namespace import Netns
-from scanner.text import describe
-from scanner.tracker import Tracker
 
 LOG = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, Union
 
-from scanner.errors import ConfigError, ScannerError
-from scanner.text import describe, printable
+from scanner.core.errors import ConfigError, ScannerError
+from scanner.core.text import describe, printable
 from scanner.wakeup import unpatched
 
 T = TypeVar("T")

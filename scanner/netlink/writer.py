@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from typing import Any
 
-from scanner.link import Link, name_to_bytes
+from scanner.core.link import Link, name_to_bytes
 from scanner.netlink import messages
 from scanner.netlink.channel import Channel
 from scanner.netlink.messages import (

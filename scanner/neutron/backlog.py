@@ -7,8 +7,8 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from scanner.diff import DeviceInfo
-from scanner.retry import Clock, RetryLedger, RetryPolicy
+from scanner.core.diff import DeviceInfo
+from scanner.core.retry import Clock, RetryLedger, RetryPolicy
 
 # A small first batch plugs the first ports soon; larger ones share the firewall's work.
 FIRST_BATCH, LARGEST_BATCH = 8, 64

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from scanner.core.text import describe, printable
 from scanner.neutron.backlog import Backlog
-from scanner.text import describe, printable
 
 LOG = logging.getLogger(__name__)
 

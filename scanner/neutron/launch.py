@@ -10,8 +10,8 @@ import sys
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from scanner.core.text import describe
 from scanner.neutron import ScannerLoopMixin, ScannerManagerMixin
-from scanner.text import describe
 
 
 def linuxbridge() -> None:
@@ -79,7 +79,7 @@ def _stock_entry(binary: str, agent: str) -> Any:
 def _settings(agent: str) -> dict[str, Any]:
     from oslo_config import cfg
 
-    from scanner import options
+    from scanner.config import options
 
     names = "receive_buffer", "max_attempts", "retry_delay", "cooldown"
     cfg.CONF.register_opts([opt for opt in options.OPTIONS if opt.name in names], options.GROUP)

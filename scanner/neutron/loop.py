@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from scanner.agent.decide import DRIFT_HOLD
-from scanner.diff import DeviceInfo, diff_devices
+from scanner.core.diff import DeviceInfo, diff_devices
+from scanner.core.retry import RetryPolicy
+from scanner.core.text import describe, listing, printable
+from scanner.core.timings import DELETE_GRACE
 from scanner.neutron.backlog import Backlog
 from scanner.neutron.blame import Blame, OutageError, is_messaging_error, this_host
 from scanner.neutron.manager import ScannerManagerMixin
 from scanner.neutron.watch import Watch
-from scanner.retry import RetryPolicy
-from scanner.text import describe, listing, printable
 
 if TYPE_CHECKING:
     from neutron.plugins.ml2.drivers.agent._common_agent import CommonAgentLoop as _Base
@@ -126,7 +126,7 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             going = self.__going(set(devices))
             for device in going & self.__open:
                 self.__open.remove(device)
-                self.__backlog.hold(device, DRIFT_HOLD)
+                self.__backlog.hold(device, DELETE_GRACE)
             if not (devices := set(devices) - going):
                 return False
         return super().treat_devices_added_updated(devices)

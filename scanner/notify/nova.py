@@ -9,10 +9,10 @@ import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from scanner.core.retry import check_seconds
+from scanner.core.text import describe, printable
 from scanner.notify.event import PLUGGED, UNPLUGGED, Event, Sink
 from scanner.notify.outbox import BACKOFF, Key, Outbox
-from scanner.retry import check_seconds
-from scanner.text import describe, printable
 
 if TYPE_CHECKING:
     from keystoneauth1.adapter import Adapter

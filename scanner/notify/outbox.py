@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable
 from typing import Optional
 
+from scanner.core.retry import Clock, RetryLedger, RetryPolicy
 from scanner.notify.event import PLUGGED, UNPLUGGED, Event
-from scanner.retry import Clock, RetryLedger, RetryPolicy
 
 Key = tuple[Optional[str], Optional[str]]  # server and port
 

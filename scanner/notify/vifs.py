@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from scanner.errors import ConfigError
+from scanner.core.errors import ConfigError
 
 
 class Split(NamedTuple):

@@ -6,10 +6,10 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from scanner.errors import ConfigError, ScannerError
+from scanner.core.errors import ConfigError, ScannerError
+from scanner.core.retry import check_seconds
+from scanner.core.text import listing, printable
 from scanner.notify.event import FAILED, PLUGGED, UNPLUGGED, Event
-from scanner.retry import check_seconds
-from scanner.text import listing, printable
 from scanner.wakeup import Deadline
 
 

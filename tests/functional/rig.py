@@ -7,7 +7,7 @@ from scanner.agent import BridgeWiring
 from scanner.agent.bindings import Bindings
 from scanner.agent.reconciler import Reconciler
 from scanner.agent.store import Store
-from scanner.retry import RetryPolicy
+from scanner.core.retry import RetryPolicy
 
 GRACE = 5
 

@@ -11,7 +11,7 @@ from scanner import DeviceScanner, ScannerError
 from tests.functional.processes import python
 from tests.helpers import PATIENCE
 
-READERS = "scanner.tracker", "scanner.netlink.monitor"
+READERS = "scanner.core.tracker", "scanner.netlink.monitor"
 
 
 class AsleepError(Exception):

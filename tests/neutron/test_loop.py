@@ -10,9 +10,9 @@ from neutron.conf import service as service_options
 from neutron.conf.agent import common as agent_options
 from oslo_config import cfg
 
+from scanner.core.retry import RetryPolicy
 from scanner.neutron import ScannerManagerMixin
 from scanner.neutron import loop as loop_module
-from scanner.retry import RetryPolicy
 from tests.helpers import PATIENCE, until
 from tests.neutron.world import World
 

@@ -1,7 +1,7 @@
 import pytest
 
 from scanner import DeviceScanner
-from scanner.text import printable
+from scanner.core.text import printable
 
 
 @pytest.mark.parametrize(

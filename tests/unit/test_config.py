@@ -2,9 +2,8 @@ import re
 
 import pytest
 
-from scanner import options
-from scanner.cli import config, novaconfig
-from scanner.errors import ConfigError
+from scanner.config import loading, novaconfig, options
+from scanner.core.errors import ConfigError
 from tests.helpers import ROOT
 
 CLEAN = """\
@@ -24,7 +23,7 @@ def load(tmp_path):
     def load(content):
         path = tmp_path / "agent.conf"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return config.load([("file", str(path))])
+        return loading.load([("file", str(path))])
 
     return load
 
@@ -83,7 +82,7 @@ def test_each_form_reads_like_the_clean_file(load, form):
         (CLEAN + "state_file = $state_path/db", r'8: .*write "\$\$"'),
         (CLEAN + "events_file = /srv/ports.json", "8: events_file and ports_file are the same"),
         ((CLEAN + "host = é").encode("latin-1"), "8: the value of host is not UTF-8"),
-        ("#" * (config.MAX_BYTES + 1), " larger than the limit of 1 MiB"),
+        ("#" * (loading.MAX_BYTES + 1), " larger than the limit of 1 MiB"),
     ],
     ids=lambda value: str(value)[-30:].encode("unicode_escape").decode(),
 )
@@ -97,7 +96,7 @@ def test_later_files_win_and_paths_start_at_the_file_that_names_them(tmp_path):
     (tmp_path / "main.conf").write_text(CLEAN)
     (tmp_path / "conf.d/1.conf").write_text("[scanner]\nports_file =\nstate_file = s.db\n")
     sources = [("file", str(tmp_path / "main.conf")), ("dir", str(tmp_path / "conf.d"))]
-    loaded = config.load(sources, ["--nodebug"])
+    loaded = loading.load(sources, ["--nodebug"])
 
     assert loaded.scanner.state_file == str(tmp_path / "conf.d/s.db")
     assert (loaded.scanner.ports_file, loaded.scanner.max_attempts) == (None, 3)

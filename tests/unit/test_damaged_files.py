@@ -1,8 +1,8 @@
 from hypothesis import given
 
 from scanner.agent import PortsFile
-from scanner.cli import config, novaconfig
-from scanner.errors import ConfigError
+from scanner.config import loading, novaconfig
+from scanner.core.errors import ConfigError
 from tests.mutations import MUTATIONS, mutate
 from tests.unit import test_config, test_ports_file
 
@@ -23,7 +23,7 @@ def test_a_damaged_config_file(tmp_path):
         path.write_bytes(mutate((test_config.CLEAN + test_config.NOVA).encode(), mutations))
 
         assert is_read_or_refused_in_one_line(
-            path, lambda: novaconfig.make_sink(config.load([("file", str(path))]))
+            path, lambda: novaconfig.make_sink(loading.load([("file", str(path))]))
         )
 
     check()

@@ -2,9 +2,8 @@ import re
 
 from tests.helpers import ROOT
 
-SHARED = ["errors", "text", "textfile", "link", "wakeup"]
 LAYERS = re.findall(r"^\| `(\w+)/?` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-ORDER = SHARED + LAYERS[: LAYERS.index("cli") + 1]
+ORDER = LAYERS[: LAYERS.index("cli") + 1]
 
 
 def test_imports_point_down_the_documented_layers():

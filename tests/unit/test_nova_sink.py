@@ -7,9 +7,9 @@ import pytest
 from keystoneauth1 import adapter, session
 from keystoneauth1.identity import v3
 
+from scanner.core.retry import RetryPolicy
 from scanner.notify import outbox
 from scanner.notify.nova import NovaSink
-from scanner.retry import RetryPolicy
 from tests.fake_nova import FakeNova
 from tests.helpers import PATIENCE, SERVER, make_event, until
 

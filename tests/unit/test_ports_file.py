@@ -3,7 +3,7 @@ import json
 import pytest
 
 from scanner.agent import Port, PortsFile, portsfile, portsjson
-from scanner.errors import ConfigError
+from scanner.core.errors import ConfigError
 
 ID, OTHER_ID = "3f2a9c1e-77aa-4bbb-8ccc-0123456789ab", "4f2a9c1e-77aa-4bbb-8ccc-0123456789ab"
 ENTRIES = [

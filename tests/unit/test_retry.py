@@ -1,4 +1,4 @@
-from scanner.retry import RetryLedger, RetryPolicy
+from scanner.core.retry import RetryLedger, RetryPolicy
 
 
 def test_delays_double_up_to_the_cooldown_and_the_last_attempt_parks(clock):

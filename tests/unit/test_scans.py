@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scanner import Link, diff_devices, scans
-from scanner.tracker import Tracker
+from scanner import Link, diff_devices
+from scanner.core import scans
+from scanner.core.tracker import Tracker
 
 NAMES = st.sampled_from("abc")
 MESSAGES = st.lists(st.tuples(st.integers(1, 4), st.none() | NAMES, st.booleans()), max_size=5)

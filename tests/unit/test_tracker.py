@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scanner import Link
-from scanner.tracker import Tracker
+from scanner.core.tracker import Tracker
 
 STEPS = st.lists(
     st.tuples(st.integers(1, 4), st.sampled_from([None, "a", "b"]), st.booleans(), st.booleans()),

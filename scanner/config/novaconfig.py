@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from scanner.cli import inifile
-from scanner.cli.config import Config
+from scanner.config import inifile
+from scanner.config.loading import Config
+from scanner.config.options import GROUP
+from scanner.core.text import describe
 from scanner.notify.nova import NovaSink
-from scanner.options import GROUP
-from scanner.text import describe
 
 NOVA = "nova"
 _SWITCHES = ("auth_type", "auth_plugin", "auth_section")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from scanner.diff import DeviceInfo, diff_devices
-from scanner.link import Link
-from scanner.tracker import Tracker
+from scanner.core.diff import DeviceInfo, diff_devices
+from scanner.core.link import Link
+from scanner.core.tracker import Tracker
 
 
 class Changes(NamedTuple):

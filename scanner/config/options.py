@@ -9,9 +9,10 @@ from typing import Any
 
 from oslo_config import cfg, types
 
-from scanner.agent.agent import ATTACH_GRACE
-from scanner.devices import MAX_RECEIVE_BUFFER, check_prefixes
-from scanner.retry import RetryPolicy
+from scanner.core.prefixes import check_prefixes
+from scanner.core.retry import RetryPolicy
+from scanner.core.timings import ATTACH_GRACE
+from scanner.devices import MAX_RECEIVE_BUFFER
 
 GROUP = "scanner"
 PATHS = ("ports_file", "state_file", "events_file")

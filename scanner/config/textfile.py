@@ -6,8 +6,8 @@ import codecs
 import os
 import stat
 
-from scanner.errors import ConfigError
-from scanner.text import describe, printable
+from scanner.core.errors import ConfigError
+from scanner.core.text import describe, printable
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with

@@ -13,14 +13,13 @@ from oslo_config import cfg, types
 from oslo_log import _options as log_options
 from oslo_log import log
 
-from scanner import options
-from scanner.agent.agent import check_covers_ports
-from scanner.cli import inifile
-from scanner.cli.inifile import DEFAULT, Entry
-from scanner.errors import ConfigError
-from scanner.options import GROUP
-from scanner.text import describe, printable
-from scanner.textfile import problem, read_text
+from scanner.config import inifile, options
+from scanner.config.inifile import DEFAULT, Entry
+from scanner.config.options import GROUP
+from scanner.config.textfile import problem, read_text
+from scanner.core.errors import ConfigError
+from scanner.core.prefixes import check_covers_ports
+from scanner.core.text import describe, printable
 
 PROJECT = "l2-scanner"
 MAX_BYTES = 1 << 20

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-from scanner.errors import ConfigError
+from scanner.core.errors import ConfigError
 
 K = TypeVar("K", bound=Hashable)
 Clock = Callable[[], float]

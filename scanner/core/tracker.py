@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from scanner.link import FrozenLinks, Link
+from scanner.core.link import FrozenLinks, Link
 
 _MOST_NEWER = 64  # links that may differ from the frozen table before it is copied again
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from scanner.link import FrozenLinks, Link
+from scanner.core.link import FrozenLinks, Link
 
 _NO_SCAN: Mapping[str, Any] = {"current": (), "removed": (), "updated": (), "timestamps": {}}
 

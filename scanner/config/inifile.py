@@ -10,8 +10,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from scanner.errors import ConfigError
-from scanner.textfile import problem
+from scanner.config.textfile import problem
+from scanner.core.errors import ConfigError
 
 DEFAULT = "DEFAULT"
 _SECTION = re.compile(r"\[([^\]]*)\]\s*(?:[#;].*|//.*)?")

@@ -1,0 +1,1 @@
+"""Options, and the reading and checking of config files."""
