@@ -15,7 +15,7 @@ from scanner.core.errors import ConfigError, ScannerError
 from scanner.core.link import Link, name_to_bytes
 from scanner.core.prefixes import check_prefixes
 from scanner.core.scans import Changes
-from scanner.core.tracker import Tracker
+from scanner.core.tracker import SteadyTracker, Tracker
 from scanner.netlink.monitor import Monitor, Stats
 from scanner.netlink.namespace import Netns
 from scanner.wakeup import Bell, Deadline, unpatched, wait_readable
@@ -39,6 +39,8 @@ class DeviceScanner:
     Any thread may call any method, but one consumer scans.
     """
 
+    _mac_tracker = Tracker
+
     def __init__(
         self,
         prefixes: Iterable[str] | None = ("tap",),
@@ -57,7 +59,7 @@ class DeviceScanner:
                 f"receive_buffer must be 1 to {MAX_RECEIVE_BUFFER} bytes, not {receive_buffer!r}"
             )
         self._by_mac = key == "mac"
-        self._tracker = Tracker(key)
+        self._tracker = self._mac_tracker(key) if self._by_mac else Tracker(key)
         encoded = None if names is None else tuple(map(name_to_bytes, names))
         self._monitor = Monitor(self._tracker, encoded, netns, receive_buffer)
         self._lock = threading.RLock()  # re-entrant, so a signal handler may mark or close
@@ -185,20 +187,6 @@ class DeviceScanner:
         with self._lock:
             self._leave()
 
-    def _settle(self, quiet: float, longest: float) -> None:
-        """For this package: let a burst end, so that its many messages make one scan."""
-        end, seen = time.monotonic() + longest, None
-        while self.wait(0) and seen != self.stats.events and time.monotonic() < end:
-            seen = self.stats.events
-            time.sleep(quiet)
-
-    def _links_now(self, devices: Iterable[str] | None = None) -> dict[str, Link]:
-        """For this package: the links of `devices` or of all, taking nothing from the next scan."""
-        links = self._tracker.links
-        if devices is None:
-            return self._fresh(links.copy)
-        return self._fresh(lambda: {d: links[d] for d in devices if d in links})
-
     def _spelling(self, device: str) -> str:
         return device.lower() if self._by_mac else device
 
@@ -264,3 +252,24 @@ class DeviceScanner:
                     wait_readable([self._closing.fileno()], 1)
         with self._lock:
             self._leave()
+
+
+class LoopScanner(DeviceScanner):
+    """What this package's own loops need beyond the public interface."""
+
+    # A stray link with a running port's MAC must not unplug that port.
+    _mac_tracker = SteadyTracker
+
+    def settle(self, quiet: float, longest: float) -> None:
+        """Let a burst of changes end, so that its many messages make one scan."""
+        end, seen = time.monotonic() + longest, None
+        while self.wait(0) and seen != self.stats.events and time.monotonic() < end:
+            seen = self.stats.events
+            time.sleep(quiet)
+
+    def links_now(self, devices: Iterable[str] | None = None) -> dict[str, Link]:
+        """Return the links of `devices` or of all, taking nothing from the next scan."""
+        links = self._tracker.links
+        if devices is None:
+            return self._fresh(links.copy)
+        return self._fresh(lambda: {d: links[d] for d in devices if d in links})

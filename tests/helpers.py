@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 PATIENCE = 20
 NETWORK = "9d1f0c55-0000-4000-8000-000000000000"
 BRIDGE = "brq9d1f0c55-00"
+PROJECT = "0123456789abcdef0123456789abcdef"
 SERVER = "5e7f0000-0000-4000-8000-000000000001"
 
 _seq = itertools.count(1)

@@ -28,7 +28,7 @@ from scanner.core.prefixes import DEVICE_PREFIX, check_covers_ports, check_prefi
 from scanner.core.retry import RetryPolicy, check_seconds
 from scanner.core.text import printable
 from scanner.core.timings import ATTACH_GRACE
-from scanner.devices import DeviceScanner
+from scanner.devices import LoopScanner
 from scanner.netlink.channel import ifindex_space
 from scanner.netlink.namespace import Netns
 from scanner.notify.event import Event, Sink
@@ -85,7 +85,7 @@ class Agent:
                 parts.callback(part.close)
                 return part
 
-            self._devices: DeviceScanner = own(DeviceScanner(names, "name", netns, receive_buffer))
+            self._devices: LoopScanner = own(LoopScanner(names, "name", netns, receive_buffer))
             self._netns, self._space = netns, ifindex_space(netns)
             store: Store = own(Store(path, self._space))
             self._store = store

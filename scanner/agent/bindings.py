@@ -6,7 +6,8 @@ import threading
 from collections.abc import Iterable, Mapping
 
 from scanner.agent.decide import State
-from scanner.agent.port import Port, canonical, check_no_clash, device_of
+from scanner.agent.port import Port, canonical, check_no_clash
+from scanner.core.prefixes import device_of
 
 
 class Bindings:

@@ -13,7 +13,7 @@ from scanner.agent.reconciler import Reconciler
 from scanner.core.diff import DeviceInfo
 from scanner.core.scans import Changes
 from scanner.core.text import listing
-from scanner.devices import DeviceScanner
+from scanner.devices import LoopScanner
 from scanner.wakeup import Bell, wait_readable
 
 LOG = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Loop:
 
     def __init__(
         self,
-        devices: DeviceScanner,
+        devices: LoopScanner,
         bindings: Bindings,
         reconciler: Reconciler,
         commit: Callable[[], float | None],
@@ -56,7 +56,7 @@ class Loop:
                 wake_at = self._pass()
                 if self._reconciler.first_ticket() is None and not self._stopping:
                     wait_readable(fds, None if wake_at is None else wake_at - time.monotonic())
-                    self._devices._settle(_QUIET, _LONGEST_SETTLE)
+                    self._devices.settle(_QUIET, _LONGEST_SETTLE)
         finally:
             self._over = True
             for done in [*self._asked.copy(), *(done for _, done in self._promised)]:

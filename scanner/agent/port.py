@@ -6,11 +6,10 @@ import dataclasses
 import re
 
 from scanner.core.errors import ConfigError
-from scanner.core.prefixes import DEVICE_PREFIX
+from scanner.core.prefixes import ID_CHARACTERS, device_of
 from scanner.core.text import printable
 
 BRIDGE_PREFIX = "brq"
-_ID_CHARACTERS = 11
 _ID = re.compile(r"[A-Za-z0-9_.-]{1,255}")
 _UUID = re.compile(r"[0-9A-Fa-f-]{32,36}")
 
@@ -50,7 +49,7 @@ class Port:
 
     @property
     def bridge(self) -> str:
-        return BRIDGE_PREFIX + self.network_id[:_ID_CHARACTERS]
+        return BRIDGE_PREFIX + self.network_id[:ID_CHARACTERS]
 
     @property
     def is_compute(self) -> bool:
@@ -60,10 +59,6 @@ class Port:
     @property
     def server_id(self) -> str | None:
         return self.device_id if self.is_compute and self.device_id else None
-
-
-def device_of(port_id: str) -> str:
-    return DEVICE_PREFIX + port_id[:_ID_CHARACTERS]
 
 
 def check_no_clash(port: Port, other: Port | None) -> None:

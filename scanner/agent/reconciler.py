@@ -20,7 +20,7 @@ from scanner.core.link import Link
 from scanner.core.retry import Clock, RetryLedger, RetryPolicy
 from scanner.core.scans import Changes
 from scanner.core.text import describe, printable
-from scanner.devices import DeviceScanner
+from scanner.devices import LoopScanner
 
 LOG = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Reconciler:
 
     def __init__(
         self,
-        devices: DeviceScanner,
+        devices: LoopScanner,
         bindings: Bindings,
         wiring: Wiring,
         store: Store,
@@ -198,7 +198,7 @@ class Reconciler:
             if plan.action is Action.WIRE:
                 assert link is not None
                 # A new MAC is no news to a scan, so the one seen may be old.
-                now = self._devices._links_now([port.device]).get(port.device, link)
+                now = self._devices.links_now([port.device]).get(port.device, link)
                 self._wiring.wire(port, link._replace(mac=now.mac))
             elif plan.action is Action.UNWIRE:
                 self._wiring.unwire(port)

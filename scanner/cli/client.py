@@ -6,6 +6,7 @@ import argparse
 import collections
 import json
 import logging
+import os
 import subprocess
 import threading
 from pathlib import Path
@@ -24,6 +25,10 @@ from scanner.notify import Event, Waiter
 LOG = logging.getLogger(__name__)
 
 _LONG_POLL = 5.0
+_UNDER_NEUTRON = (
+    "this command asks only the standalone agent. If l2-scanner runs inside Neutron's agent here, "
+    "see the scanner_* entries of `openstack network agent show`, and that agent's log"
+)
 
 
 def status(config: Config, args: argparse.Namespace) -> int:
@@ -48,6 +53,8 @@ def _last_words(path: Path, why: str) -> dict[str, Any]:
     """Return a report of the usual shape from the state file alone."""
     report: dict[str, Any] = {"running": False, "pid": None, "seq": None, "unsaved_events": 0}
     report.update(errors=[why], scanner={}, counters={}, sinks=[], ports=[])
+    if not os.path.exists(path):  # none ever ran
+        report["errors"].append(_UNDER_NEUTRON)
     try:
         contents = statefile.load(path)
     except ScannerError as error:

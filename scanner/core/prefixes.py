@@ -10,6 +10,11 @@ from scanner.core.link import MAX_NAME_BYTES, name_to_bytes
 from scanner.core.text import printable
 
 DEVICE_PREFIX = "tap"  # starts the name of every port's device
+ID_CHARACTERS = 11  # of a port's or a network's id, in a link's name
+
+
+def device_of(port_id: str) -> str:
+    return DEVICE_PREFIX + port_id[:ID_CHARACTERS]
 
 
 def check_prefixes(prefixes: Iterable[str] | None) -> tuple[str, ...] | None:

@@ -60,6 +60,9 @@ class Tracker:
                 if (standing.master, standing.mtu, standing.up) != (link.master, link.mtu, link.up):
                     self._changed_at.pop(device, None)
                     self._changed_at[device] = self.tick
+            elif self._takes_over(link, standing):
+                self._shadowed[device].remove(ifindex)
+                self._join(device, link)
         self._in_hand = ()
 
     def replace(self, links: Iterable[Link]) -> None:
@@ -112,12 +115,19 @@ class Tracker:
             self._frozen, self._newer = None, {}
         self._in_hand = ()
 
+    def _takes_over(self, link: Link, standing: Link) -> bool:
+        """Tell whether `link` stands for their device from now on, in place of `standing`."""
+        return link.ifindex > standing.ifindex
+
     def _join(self, device: str, link: Link) -> None:
         standing = self.links.get(device)
-        if standing is not None:
-            self._shadowed.setdefault(device, set()).add(min(standing.ifindex, link.ifindex))
-        if standing is None or link.ifindex > standing.ifindex:
+        if standing is None:
             self._incarnate(device, link)
+        elif self._takes_over(link, standing):
+            self._shadowed.setdefault(device, set()).add(standing.ifindex)
+            self._incarnate(device, link)
+        else:
+            self._shadowed.setdefault(device, set()).add(link.ifindex)
 
     def _leave(self, device: str, ifindex: int) -> None:
         shadowed = self._shadowed.get(device)
@@ -161,3 +171,10 @@ class Tracker:
             self._newer[device] = link
             if len(self._newer) > _MOST_NEWER:
                 self._frozen, self._newer = None, {}
+
+
+class SteadyTracker(Tracker):
+    """Where links share a MAC, the one that stands for it stays while it is in use."""
+
+    def _takes_over(self, link: Link, standing: Link) -> bool:
+        return link.up and not standing.up

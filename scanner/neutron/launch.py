@@ -1,63 +1,62 @@
-"""The stock agents' own `main()`, with the mixins put in."""
+"""The launchers: the stock agents' own `main()`, on our loop."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.metadata
-import inspect
 import os
 import sys
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from scanner.core.errors import ConfigError, ScannerError
 from scanner.core.text import describe
-from scanner.neutron import ScannerLoopMixin, ScannerManagerMixin
 
 
 def linuxbridge() -> None:
-    _launch("linuxbridge", "tap", "name")
+    _launch("linuxbridge")
 
 
 def macvtap() -> None:
-    _launch("macvtap", "macvtap", "mac")
+    _launch("macvtap")
 
 
-def _launch(agent: str, prefix: str, key: str) -> None:
+def stop_privsep() -> None:
+    """End this process's privsep daemons; the next privileged call starts a new one.
+
+    Without eventlet, oslo.service runs the loop in a forked child. The child has no
+    thread that reads the replies of its parent's daemon, and would wait for ever.
+    """
+    from neutron import privileged
+
+    for context in vars(privileged).values():
+        if type(context).__name__ == "PrivContext":
+            context.stop()
+
+
+def _launch(agent: str) -> None:
     binary = f"neutron-{agent}-agent"
     entry = _stock_entry(binary, agent)
-    stock = entry.agent_main
-
-    # Default config files and the log file are named after the binary.
+    # Only now, since the stock module may first have to apply eventlet's patches.
     from oslo_log import handlers
 
+    from scanner.neutron.takeover import take_over
+
+    # Default config files and the log file are named after the binary.
     sys.argv[0] = os.path.join(os.path.dirname(sys.argv[0]), binary)
     handlers._get_binary_name = lambda: binary
+    stock_launch = entry.agent_main.service.launch
 
-    loop_class = type("ScannerAgentLoop", (ScannerLoopMixin, stock.ca.CommonAgentLoop), {})
-    launch = stock.service.launch
+    def launch(conf: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            take_over(loop)
+        except ScannerError as error:
+            _exit(agent, str(error), 2 if isinstance(error, ConfigError) else 1)
+        if "eventlet" not in entry.__name__:
+            stop_privsep()
+        return stock_launch(conf, loop, *args, **kwargs)
 
-    def make_loop(manager: Any, *args: Any) -> Any:
-        settings = _settings(agent)
-        attributes = {"scanner_prefixes": (prefix,), "scanner_key": key}
-        # main() names its manager class outright, and that class calls
-        # super(Name, self), so the name must stay and the instance changes.
-        manager.__class__ = type(
-            f"Scanner{type(manager).__name__}", (ScannerManagerMixin, type(manager)), attributes
-        )
-        manager.scanner_receive_buffer = settings.pop("receive_buffer")
-        loop = loop_class(manager, *args)
-        for name, value in settings.items():
-            setattr(loop, f"scanner_{name}", value)
-        return loop
-
-    def launch_without_fork(*args: Any, **kwargs: Any) -> Any:
-        # Forked by oslo.service's threading backend, the agent hangs in privsep.
-        if "no_fork" in inspect.signature(launch).parameters:
-            kwargs["no_fork"] = True
-        return launch(*args, **kwargs)
-
-    stock.ca = SimpleNamespace(CommonAgentLoop=make_loop)
-    stock.service = SimpleNamespace(launch=launch_without_fork)
+    entry.agent_main.service = SimpleNamespace(launch=launch)
     entry.main()
 
 
@@ -74,19 +73,6 @@ def _stock_entry(binary: str, agent: str) -> Any:
         return importlib.import_module(entry.module)
     except ImportError as error:
         _exit(agent, f"Neutron {neutron.version} cannot be imported: {describe(error)}")
-
-
-def _settings(agent: str) -> dict[str, Any]:
-    from oslo_config import cfg
-
-    from scanner.config import options
-
-    names = "receive_buffer", "max_attempts", "retry_delay", "cooldown"
-    cfg.CONF.register_opts([opt for opt in options.OPTIONS if opt.name in names], options.GROUP)
-    try:
-        return {name: cfg.CONF[options.GROUP][name] for name in names}
-    except (cfg.Error, ValueError) as error:
-        _exit(agent, describe(error), 2)
 
 
 def _exit(agent: str, message: str, code: int = 1) -> NoReturn:

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterable
 
-from scanner.devices import DeviceScanner
+from scanner.devices import LoopScanner
 
 
 class ScannerManagerMixin:
@@ -16,10 +16,10 @@ class ScannerManagerMixin:
     scanner_key = "name"  # or "mac"
     scanner_receive_buffer: int | None = None
 
-    __scanner: tuple[int, DeviceScanner] | None = None
+    __scanner: tuple[int, LoopScanner] | None = None
 
     @property
-    def device_scanner(self) -> DeviceScanner:
+    def device_scanner(self) -> LoopScanner:
         """Opened on first use in each process, as the service may fork after `__init__`."""
         if self.__scanner is None or self.__scanner[0] != os.getpid():
             # Made here, so that it is green if eventlet has patched meanwhile.
@@ -31,7 +31,7 @@ class ScannerManagerMixin:
     @property
     def mac_device_name_mappings(self) -> dict[str, str]:
         """The macvtap manager's map, which is never stale here."""
-        links = self.device_scanner._links_now().values()
+        links = self.device_scanner.links_now().values()
         return {link.mac: link.name for link in links if link.mac}
 
     @mac_device_name_mappings.setter
@@ -44,9 +44,9 @@ class ScannerManagerMixin:
     def get_devices_modified_timestamps(self, devices: Iterable[str]) -> dict[str, int | None]:
         return self.device_scanner.get_devices_modified_timestamps(devices)
 
-    def __open(self) -> DeviceScanner:
+    def __open(self) -> LoopScanner:
         # Unprivileged, the buffer is small, and the loop is away for seconds at a time.
-        return DeviceScanner(
+        return LoopScanner(
             self.scanner_prefixes,
             self.scanner_key,
             receive_buffer=self.scanner_receive_buffer,

@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import os
+import threading
 from pathlib import Path
 
 from pyroute2 import IPRoute
 
 from scanner.netlink import namespace
 from scanner.netlink.lab import Lab
+from scanner.netlink.writer import Writer
 
 MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
 
@@ -16,6 +18,14 @@ MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
 def mount(source, target, kind="none", flags=0, options=""):
     names = map(os.fsencode, (source, target, kind))
     namespace.libc("mount", *names, ctypes.c_ulong(flags), options.encode())
+
+
+def overlay(source, target, scratch):
+    """Show `source` at `target`, with every change going to the new folder `scratch`."""
+    for name in ("changes", "work"):
+        (scratch / name).mkdir(parents=True)
+    layers = f"lowerdir={source},upperdir={scratch}/changes,workdir={scratch}/work"
+    mount("overlay", target, "overlay", options=layers)
 
 
 def unmount(target):
@@ -31,12 +41,26 @@ def isolate():
     Host().close()
 
 
+class SharedWriter(Writer):
+    """For tests whose hooks change links from the thread under test."""
+
+    def __init__(self):
+        super().__init__()
+        self._lock = threading.RLock()
+
+    def _ask(self, *args, **fields):
+        with self._lock:
+            return super()._ask(*args, **fields)
+
+
 class Host(Lab):
     """A new namespace, which the calling thread and its later children are in."""
 
     def __init__(self):
         namespace.unshare()
         super().__init__()
+        self.writer.close()
+        self.writer = SharedWriter()
         self.set("lo", up=True)
 
     def mount_sysfs(self):

@@ -1,4 +1,4 @@
-"""The parts of Neutron's server that have no command of their own here."""
+"""The parts of Neutron that have no command of their own here."""
 
 import sys
 
@@ -8,8 +8,6 @@ def make_schema(url):
     import sqlalchemy
     from neutron.db.migration.models import head
 
-    with sqlalchemy.create_engine(url.rpartition("/")[0]).connect() as connection:
-        connection.exec_driver_sql("CREATE DATABASE neutron CHARACTER SET utf8")
     head.get_metadata().create_all(sqlalchemy.create_engine(url))
 
 
@@ -20,6 +18,18 @@ def serve_api(port):
     from neutron.wsgi.api import application
 
     make_server("127.0.0.1", int(port), application).serve_forever()
+
+
+def macvtap_agent(*flags):
+    """Neutron 29's own command, but for the fault that makes it hang before its extensions."""
+    from neutron.cmd.plugins import macvtap_neutron_agent as command
+
+    from scanner.neutron.launch import stop_privsep
+
+    service, launch = command.agent_main.service, command.agent_main.service.launch
+    service.launch = lambda *args, **how: stop_privsep() or launch(*args, **how)
+    sys.argv[:] = "neutron-macvtap-agent", *flags
+    command.main()
 
 
 if __name__ == "__main__":

@@ -4,70 +4,89 @@ import contextlib
 import importlib.metadata
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import urllib.request
 import uuid
+from datetime import datetime
 from pathlib import Path
 
+import pymysql
+
 from tests.fake_nova import FakeNova
-from tests.helpers import ROOT, until
+from tests.functional.host import Host, unmount
+from tests.helpers import PROJECT, ROOT, cannot_run, until
+from tests.neutron.vm import Vm
 
 RELEASE = int(importlib.metadata.version("neutron").split(".")[0])
+# Neutron dropped the linuxbridge agent after 25.
+KINDS = ["linuxbridge", "macvtap"] if RELEASE <= 25 else ["macvtap"]
 RABBITMQ = Path("/usr/lib/rabbitmq/bin/rabbitmq-server")
 MARIADB = Path("/usr/sbin/mariadbd")
 BIN = Path(sys.executable).parent
-PATIENCE = 90
+PATIENCE = 180
 HOST = "compute1"
+LOCAL_IP = "198.51.100.1"
+TRANSPORT = "rabbit://guest:guest@127.0.0.1:5672/"
 # On SQLite the server fails at random with "database is locked".
-DATABASE = "mysql+pymysql://root@127.0.0.1/neutron"
+DATABASES = "mysql+pymysql://root@127.0.0.1"
 
-CONFIG = """\
+# No timing is changed from Neutron's defaults here, except when an agent counts as dead.
+CONFIG = f"""\
 [DEFAULT]
-host = {host}
+host = {HOST}
 core_plugin = ml2
+service_plugins = qos
 auth_strategy = noauth
-api_paste_config = {prefix}/etc/neutron/api-paste.ini
-transport_url = rabbit://guest:guest@127.0.0.1:5672/
-state_path = {folder}
+api_paste_config = {sys.prefix}/etc/neutron/api-paste.ini
+transport_url = {TRANSPORT}
+state_path = {{folder}}
 bind_host = 127.0.0.1
 api_workers = 1
 # With two workers the server may swap a port's two events.
 rpc_workers = 1
 rpc_state_report_workers = 0
-rpc_response_timeout = 10
-rpc_response_max_timeout = 10
-send_events_interval = {batching}
 dhcp_agent_notification = false
 agent_down_time = 3600
 [agent]
 root_helper = env
-report_interval = {report_interval}
 [database]
-connection = {database}
+connection = {DATABASES}/neutron
 [oslo_concurrency]
-lock_path = {folder}
+lock_path = {{folder}}
 [quotas]
-quota_driver = neutron.db.quota.driver_null.DbQuotaDriverNull
+quota_network = -1
+quota_port = -1
+quota_security_group = -1
+quota_security_group_rule = -1
 [nova]
 auth_type = admin_token
 token = token
-endpoint = {nova}/v2.1
+endpoint = {{nova}}/v2.1
 [ml2]
-type_drivers = local,flat
-mechanism_drivers = {kind}
-extension_drivers = port_security
+type_drivers = local,flat,vxlan
+mechanism_drivers = {",".join(KINDS)},l2population
+extension_drivers = port_security,qos
 [experimental]
 linuxbridge = true
 [vxlan]
-enable_vxlan = false
-local_ip = 127.0.0.1
+l2_population = true
+local_ip = {LOCAL_IP}
 [macvtap]
 physical_interface_mappings = physnet:lower
-[securitygroup]
-firewall_driver = {firewall}
+"""
+
+# What tests add, so that they wait less. Neutron 29 batches events for a second at the least.
+QUICK = f"""\
+[DEFAULT]
+rpc_response_timeout = 15
+rpc_response_max_timeout = 15
+send_events_interval = {int(RELEASE > 25)}
+[agent]
+report_interval = 2
 [scanner]
 max_attempts = 2
 retry_delay = 0.1
@@ -79,28 +98,75 @@ def listens(port):
         return sock.connect_ex(("127.0.0.1", port)) == 0
 
 
+def sql(statement, *values):
+    with pymysql.connect(host="127.0.0.1", user="root", autocommit=True) as connection:
+        cursor = connection.cursor()
+        cursor.execute(statement, values or None)
+        return cursor.fetchall()
+
+
+def request(method, url, body=None, **headers):
+    headers["Content-Type"] = "application/json"
+    data = body and json.dumps(body).encode()
+    message = urllib.request.Request(url, data, headers, method=method)
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(message, timeout=PATIENCE) as response:
+        return json.loads(response.read() or "null")
+
+
+@contextlib.contextmanager
+def running(folder, stack_class=None, **how):
+    """Yield a started stack, in a namespace of its own."""
+    if not (RABBITMQ.exists() and MARIADB.exists()):
+        cannot_run("The real stack needs rabbitmq-server and mariadb-server.")
+    with (
+        contextlib.closing(Host()) as host,
+        contextlib.closing((stack_class or Stack)(host, folder, **how)) as stack,
+    ):
+        stack.start()
+        yield stack
+    unmount("/sys")
+
+
 class Stack:
-    def __init__(self, host, folder, kind, report_interval=1):
-        """`kind` is "linuxbridge" or "macvtap"."""
-        self.host, self.folder, self.kind = host, folder, kind
+    def __init__(self, host, folder, settings=QUICK):
+        self.host, self.folder = host, folder
         self.processes = {}
         self.nova = FakeNova()
         self.config = folder / "neutron.conf"
-        firewall = "iptables" if kind == "linuxbridge" else "noop"
-        names = {"prefix": sys.prefix, "nova": self.nova.url, "host": HOST, "firewall": firewall}
-        # The server batches events for Nova; 29 allows no less than a second.
-        times = {"batching": int(RELEASE > 25), "report_interval": report_interval}
-        self.config.write_text(
-            CONFIG.format(folder=folder, kind=kind, database=DATABASE, **names, **times)
-        )
+        self.configure(settings)
+        self.kind = KINDS[0]
+        self.networks = {}
+
+    @property
+    def nova_url(self):
+        return self.nova.url
+
+    @property
+    def network(self):
+        return self.networks[self.kind]
+
+    def configure(self, settings):
+        """Set what is added to `CONFIG`, for all that starts from now on."""
+        self.config.write_text(CONFIG.format(folder=self.folder, nova=self.nova_url) + settings)
 
     def start(self):
         self.host.mount_sysfs()
         self.lower = self.host.add("lower", "veth").ifindex
         for name in ("lower", "veth0"):
             self.host.set(name, up=True)
+        subprocess.run(["ip", "address", "add", f"{LOCAL_IP}/24", "dev", "lower"], check=True)
+        self.start_rabbitmq()
+        self.start_database()
+        self.until(lambda: listens(5672))
+        self.start_server()
+        self.networks["linuxbridge"] = self.add_network(network_type="local")
+        self.networks["macvtap"] = self.add_network(network_type="flat", physical_network="physnet")
+
+    def start_rabbitmq(self):
         (self.folder / "plugins").write_text("[].")
         self.spawn("epmd", "epmd")  # or RabbitMQ starts one that outlives it
+        no_spinning = "+sbwt none +sbwtdcpu none +sbwtdio none"
         self.spawn(
             "rabbitmq",
             RABBITMQ,
@@ -109,28 +175,25 @@ class Stack:
             RABBITMQ_MNESIA_BASE=self.folder / "mnesia",
             RABBITMQ_LOG_BASE=self.folder,
             RABBITMQ_ENABLED_PLUGINS_FILE=self.folder / "plugins",
-            RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS="+sbwt none +sbwtdcpu none +sbwtdio none",
+            RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=f"{no_spinning} -rabbit loopback_users []",
         )
-        self.start_database()
-        self.until(lambda: listens(5672))
-        self.start_server()
-        physical = {"provider:network_type": "flat", "provider:physical_network": "physnet"}
-        fields = physical if self.kind == "macvtap" else {"provider:network_type": "local"}
-        self.network = self.create("network", **fields)["id"]
-        self.create("subnet", network_id=self.network, cidr="192.0.2.0/24", ip_version=4)
-        self.bridge = f"brq{self.network[:11]}"
 
     def start_database(self):
         flags = "--no-defaults", f"--datadir={self.folder}/mariadb", "--user=root"
+        flags += (f"--tmpdir={self.folder}",)  # or it deletes another MariaDB's files from /tmp
         subprocess.run(["mariadb-install-db", *flags], check=True, capture_output=True)
         quick = "--skip-grant-tables", "--innodb-flush-log-at-trx-commit=0", "--debug-no-sync"
         self.spawn("mariadb", MARIADB, *flags, *quick, "--socket=/run/mariadb.sock")
         self.until(lambda: listens(3306))
-        schema = "-m", "tests.neutron.server", "make_schema", DATABASE
-        subprocess.run([sys.executable, *schema], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+        sql("CREATE DATABASE neutron CHARACTER SET utf8")
+        self.run(
+            sys.executable, "-m", "tests.neutron.server", "make_schema", f"{DATABASES}/neutron"
+        )
 
     def start_server(self):
-        if RELEASE == 25:
+        self.stop("server")
+        if RELEASE <= 25:
+            self.until(lambda: not listens(9696))
             self.spawn("server", BIN / "neutron-server", "--config-file", self.config)
         else:
             if "api" not in self.processes:
@@ -143,22 +206,51 @@ class Stack:
                 self.until(lambda: listens(9696))
             self.spawn("server", BIN / "neutron-rpc-server", "--config-file", self.config)
         self.until(lambda: listens(9696))
-        self.agent()  # a server whose first query is for a port answers 500
+        self.api("GET", "agents")  # a server whose first query is for a port answers 500
 
-    def start_agent(self, ours=True, *flags):
+    def agent_command(self, launcher=False, extensions=(), settings=""):
+        """Return the command of an agent of `self.kind`, having written its own config file."""
+        own = self.folder / f"agent-{uuid.uuid4()}.ini"
+        firewall = "iptables" if self.kind == "linuxbridge" else "noop"
+        own.write_text(
+            f"[securitygroup]\nfirewall_driver = {firewall}\n"
+            f"[agent]\nextensions = {','.join(extensions)}\n{settings}"
+        )
+        if launcher:
+            program = [BIN / f"l2-scanner-{self.kind}-agent"]
+        elif RELEASE <= 25:
+            program = [BIN / f"neutron-{self.kind}-agent"]
+        else:
+            program = [sys.executable, "-m", "tests.neutron.server", "macvtap_agent"]
+        return [*program, "--config-file", self.config, "--config-file", own]
+
+    def start_agent(self, *flags, **how):
         """Start it, and return once the server has had its first heartbeat."""
         self.stop("agent")
-        for agent in self.api("GET", "agents")["agents"]:
-            self.api("DELETE", f"agents/{agent['id']}")
-        program = BIN / f"{'l2-scanner' if ours else 'neutron'}-{self.kind}-agent"
-        self.spawn("agent", program, "--config-file", self.config, *flags)
-        self.until(self.agent)
+        self.forget_agents()
+        (self.folder / "agent.out").write_text("")
+        self.spawn("agent", *self.agent_command(**how), *flags)
+        self.until(self.heartbeat)
 
-    def agent(self):
-        return next(iter(self.api("GET", "agents")["agents"]), None)
+    def start_empty(self, kind):
+        """End the agent and delete every VM's device, for an agent of `kind` to start on."""
+        self.stop("agent")
+        self.kind = kind
+        if devices := [*self.host.kernel("tap"), *self.host.kernel("macvtap")]:
+            self.host.delete_all(devices)
+
+    def forget_agents(self):
+        for agent in self.api("GET", f"agents?host={HOST}")["agents"]:
+            self.api("DELETE", f"agents/{agent['id']}")
+
+    def heartbeat(self, host=HOST):
+        """Return the agent's configuration. Polling the API for it would load the machine."""
+        rows = sql("SELECT configurations FROM neutron.agents WHERE host = %s", host)
+        return next((json.loads(text) for (text,) in rows), {})
 
     def spawn(self, name, *command, **environment):
-        path = f"{BIN}:{os.environ['PATH']}:/usr/sbin"
+        # Programs in the folder's bin/ go before the real ones.
+        path = f"{self.folder}/bin:{BIN}:{os.environ['PATH']}:/usr/sbin"
         with open(self.folder / f"{name}.out", "a") as log:
             self.processes[name] = subprocess.Popen(
                 command,
@@ -170,16 +262,29 @@ class Stack:
                 start_new_session=True,
             )
 
+    def run(self, *command):
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def signal(self, name, number):
+        os.killpg(self.processes[name].pid, number)
+
     def stop(self, name):
-        if process := self.processes.pop(name, None):
+        if name in self.processes:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+                self.signal(name, signal.SIGKILL)
+            self.processes.pop(name).wait()
 
     def log(self, name="agent"):
         return (self.folder / f"{name}.out").read_text(errors="replace")
 
-    def until(self, condition, patience=PATIENCE, every=0.05):
+    def logged_times(self, pattern):
+        """Return the wall-clock time of each line of the agent's log that has `pattern`."""
+        stamps = re.findall(rf"^(\S+ \S+) .*{pattern}", self.log(), re.MULTILINE)
+        return [datetime.fromisoformat(stamp).timestamp() for stamp in stamps]
+
+    def until(self, condition, patience=PATIENCE, every=0.1):
         def checked():
             for name, process in self.processes.items():
                 assert process.poll() is None, f"{name} has ended:\n{self.log(name)[-4000:]}"
@@ -188,78 +293,39 @@ class Stack:
         return until(checked, patience, every)
 
     def api(self, method, path, body=None):
-        request = urllib.request.Request(
-            f"http://127.0.0.1:9696/v2.0/{path}",
-            body and json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
-            method=method,
-        )
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(request, timeout=PATIENCE) as response:
-            return json.loads(response.read() or "null")
+        return request(method, f"http://127.0.0.1:9696/v2.0/{path}", body)
 
-    def create(self, kind, **fields):
-        path = f"{kind.replace('_', '-')}s"
-        return self.api("POST", path, {kind: {"project_id": "test", **fields}})[kind]
+    def create(self, kind, path=None, **fields):
+        path = path or f"{kind.replace('_', '-')}s"
+        return self.api("POST", path, {kind: {"project_id": PROJECT, **fields}})[kind]
+
+    def status(self, port_id):
+        return sql("SELECT status FROM neutron.ports WHERE id = %s", port_id)[0][0]
+
+    def add_network(self, **provider):
+        fields = {f"provider:{name}": value for name, value in provider.items()}
+        network = self.create("network", **fields)["id"]
+        subnet = {"cidr": "10.0.0.0/16", "ip_version": 4, "enable_dhcp": False}
+        self.create("subnet", network_id=network, **subnet)
+        return network
 
     def port(self, **fields):
         owner = {"device_owner": "compute:nova", "device_id": str(uuid.uuid4())}
         fields = {"network_id": self.network, "binding:host_id": HOST, **owner, **fields}
         return Vm(self, self.create("port", **fields))
 
+    def booted(self, **fields):
+        vm = self.port(**fields)
+        vm.boot()
+        assert vm.hears(1) == ["plugged"]
+        vm.becomes("ACTIVE")
+        return vm
+
+    def barrier(self):
+        """Return once the agent has been through a whole pass that began after this call."""
+        self.booted()
+
     def close(self):
         for name in reversed(list(self.processes)):
             self.stop(name)
         self.nova.close()
-
-
-class Vm:
-    """A port, and the hypervisor's side of it."""
-
-    def __init__(self, stack, port):
-        self.stack, self.host, self.id, self.mac = (
-            stack,
-            stack.host,
-            port["id"],
-            port["mac_address"],
-        )
-        self.name = f"tap{self.id[:11]}" if stack.kind == "linuxbridge" else f"macvtap{self.id[:8]}"
-        self._heard = 0
-
-    def boot(self, ifindex=0):
-        if self.stack.kind == "macvtap":
-            self.host.add(self.name, "macvtap", ifindex, link=self.stack.lower, address=self.mac)
-            return
-        with contextlib.suppress(FileExistsError):
-            self.host.add(self.stack.bridge, "bridge")
-        self.host.boot(self.name, self.stack.bridge, ifindex)
-
-    def rebuild(self, same_ifindex):
-        ifindex = self.host.link(self.name).ifindex
-        self.host.delete(self.name)
-        self.boot(ifindex if same_ifindex else 0)
-
-    def update(self, **fields):
-        self.stack.api("PUT", f"ports/{self.id}", {"port": fields})
-
-    def status(self):
-        return self.stack.api("GET", f"ports/{self.id}")["port"]["status"]
-
-    def becomes(self, status):
-        """Wait for it: the server tells Nova of a status before it commits it."""
-        self.stack.until(lambda: self.status() == status)
-
-    def is_up(self):
-        return self.host.link(self.name).up
-
-    def news(self):
-        """Return what Nova has heard since the last call."""
-        events = self.stack.nova.of(self.id)
-        fresh, self._heard = events[self._heard :], len(events)
-        return fresh
-
-    def hears(self, count):
-        self.stack.until(
-            lambda: len(self.stack.nova.of(self.id)) >= self._heard + count, every=0.005
-        )
-        return self.news()

@@ -1,13 +1,17 @@
 import sys
 from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from neutron.plugins.ml2.drivers.agent._common_agent import CommonAgentLoop
 
 from scanner.neutron import ScannerLoopMixin
 from tests.functional.processes import run
+from tests.neutron.stack import RELEASE
 from tests.unit.test_diff import DEVICES, STAMPS
+
+pytestmark = pytest.mark.each_release
 
 
 class Loop(ScannerLoopMixin, CommonAgentLoop):
@@ -18,7 +22,8 @@ def test_neutrons_own_tests_pass_on_the_mixin():
     result = run("-m", "tests.neutron.their_tests", program=[sys.executable])
 
     assert result.returncode == 0, result.stderr
-    assert result.stdout == "ran 32, skipped 0, on the mixin 32\n"
+    count = 32 if RELEASE >= 23 else 31
+    assert result.stdout == f"ran {count}, skipped 0, on the mixin {count}\n"
 
 
 def scan(loop_class, previous, current, stamps, marks, sync):

@@ -1,7 +1,9 @@
 """`daemon_loop` on the real kernel, with a stand-in server for the faults."""
 
+import itertools
 import re
 import subprocess
+from unittest import mock
 
 import oslo_messaging
 import pytest
@@ -11,15 +13,16 @@ from neutron.conf.agent import common as agent_options
 from oslo_config import cfg
 
 from scanner.core.retry import RetryPolicy
-from scanner.neutron import ScannerManagerMixin
-from scanner.neutron import loop as loop_module
+from scanner.neutron import ScannerManagerMixin, backlog, daemon
 from tests.helpers import PATIENCE, until
 from tests.neutron.world import World
+
+pytestmark = pytest.mark.each_release
 
 
 @pytest.fixture
 def make_world(host, monkeypatch):
-    monkeypatch.setattr(loop_module, "_OUTAGE_BACKOFF", RetryPolicy(1, 0.01, 0.01))
+    monkeypatch.setattr(daemon, "OUTAGE_BACKOFF", RetryPolicy(1, 0.01, 0.01))
     worlds = []
     yield lambda **how: worlds.append(World(host, **how)) or worlds[-1]
     for world in worlds:
@@ -44,6 +47,12 @@ UPDATED = ["refresh", "details", "plug", "up"]
 
 def update(world, device):
     world.loop.rpc_callbacks.port_update(None, device=device)
+
+
+def lose_events(world):
+    scanner = world.loop.mgr.device_scanner
+    with scanner._lock:
+        scanner._monitor.behind = True
 
 
 def test_a_new_device_is_one_pass_though_we_change_it_ourselves(world):
@@ -82,9 +91,7 @@ def test_a_sync_never_reports_a_device_down(world):
 
 
 def test_survivors_of_an_overflow_are_updated_and_not_reported_down(world):
-    scanner = world.loop.mgr.device_scanner
-    with scanner._lock:
-        scanner._monitor.behind = True
+    lose_events(world)
     world.barrier()
 
     assert world.of("tap0") == UPDATED
@@ -97,7 +104,7 @@ def test_a_dying_tap_has_no_details_fetched(world):
     update(world, "tap1")
 
     until(lambda: "down" in world.of("tap0"))
-    assert world.of("tap0") == ["refresh", "unfilter", "down"]
+    assert world.of("tap0") == ["refresh", "down"]
 
 
 def test_a_tap_that_is_merely_down_is_processed_after_the_hold(world):
@@ -252,15 +259,81 @@ def test_a_refilter_that_comes_during_a_failing_pass_is_not_lost(world):
     assert world.of("tap1") == ["refresh"]
 
 
-def test_a_server_that_only_reads_is_an_outage_for_most(world):
+def test_a_server_that_only_reads_delays_no_port_for_a_cooldown(world, monkeypatch):
+    monkeypatch.setattr(backlog, "LONGEST_SERVER_WAIT", 0.05)
     world.fail("up", error=oslo_messaging.RemoteError)
     names = [world.host.add_tap(f"tap{number}").name for number in range(2, 12)]
-    until(lambda: sum(what == "up" for what, _ in list(world.calls)) > 40)
+    until(lambda: world.parked() == len(names))
 
-    assert world.parked() <= 3
     world.hooks.clear()
-    world.calls.clear()
-    until(lambda: sum("up" in world.of(name) for name in names) >= 7)
+    until(lambda: not world.parked())
+    assert world.of("tap0") == []
+
+
+def test_a_plug_that_returns_false_is_parked(world):
+    world.loop.mgr.plug_interface = lambda network, segment, device, owner: device != "tap2"
+    world.host.add_tap("tap2")
+
+    until(world.parked)
+    assert world.of("tap2") == ["prepare", "details", "down"] * 3
+
+
+def test_extensions_forget_a_re_created_device_before_they_get_it_again(world):
+    world.loop.ext_manager.reset_mock()
+    world.host.rebuild("tap0")
+
+    until(lambda: world.loop.ext_manager.handle_port.called)
+    forget, handle = world.loop.ext_manager.mock_calls
+    assert forget == mock.call.delete_port(None, {"device": "tap0", "port_id": "tap0"})
+    assert handle.args[1]["device"] == "tap0"
+
+
+@pytest.mark.parametrize("step", ["down", "unfilter"])
+def test_a_tap_that_comes_back_as_its_rules_are_due_to_go_ends_with_them(world, monkeypatch, step):
+    monkeypatch.setattr(backlog, "KEEP_FILTERS", 0)
+    world.loop.mgr.delete_arp_spoofing_protection = lambda taps: world.note("unprotect", *taps)
+    world.hooks[step] = world.host.add_tap
+    world.host.delete("tap0")
+
+    until(lambda: "up" in world.of("tap0"))
+    assert world.of("tap0") == ["down", *["unfilter"] * (step == "unfilter"), *ADDED]
+
+
+@pytest.mark.parametrize("load", ["start", "overflow", "updates"])
+def test_a_new_tap_goes_in_the_next_batch_while_600_are_processed(host, make_world, load):
+    world, names = make_world(), [host.add_tap(f"tap{number}").name for number in range(600)]
+    if load != "start":
+        world.start_with()
+        until(lambda: world.loop.iter_num)
+        world.calls.clear()
+    plugs = itertools.count()
+    world.hooks["plug"] = lambda device: next(plugs) == 50 and host.add_tap("tapnew")
+    if load == "start":
+        world.thread.start()
+    elif load == "overflow":
+        lose_events(world)
+    else:
+        world.loop.rpc_callbacks.updated_devices.update(names)
+    update(world, "tap0")
+
+    until(lambda: "up" in world.of("tapnew"))
+    assert [device for what, device in world.calls if what == "up"].index("tapnew") <= 50 + 8
+    host.delete_all(names)
+
+
+def test_a_tap_that_leaves_its_bridge_is_logged_unless_neutron_took_it_off(world, caplog):
+    cfg.CONF.set_override("host", "here")
+    world.host.add("br0", "bridge")
+    for name in ("tap0", "tap1"):
+        world.host.attach(name, "br0")
+    world.barrier()
+    world.host.attach("tap0", None)
+    for port, host in [("0", "here"), ("1", "elsewhere")]:
+        world.loop.rpc_callbacks.binding_deactivate(None, port_id=port, host=host)
+    world.host.attach("tap1", None)
+
+    until(lambda: "Device tap1 left its bridge, though its port is ACTIVE" in caplog.text)
+    assert "Device tap0" not in caplog.text
 
 
 def test_a_subclass_keeps_its_own_keys_and_its_replugs(world):
@@ -282,7 +355,8 @@ class TestWithIptables:
         cfg.CONF.set_override("firewall_driver", iptables, "SECURITYGROUP")
         cfg.CONF.set_override("enable_ipset", False, "SECURITYGROUP")
         cfg.CONF.set_override("lock_path", str(tmp_path), "oslo_concurrency")
-        service_options.register_service_opts(service_options.RPC_EXTRA_OPTS, cfg.CONF)
+        if hasattr(service_options, "RPC_EXTRA_OPTS"):
+            service_options.register_service_opts(service_options.RPC_EXTRA_OPTS, cfg.CONF)
         conntrack = mocker.patch("neutron.agent.linux.ip_conntrack.get_conntrack").return_value
         conntrack.get_device_zone.return_value = 4097
         execute = utils.execute

@@ -1,5 +1,6 @@
 """Runs Neutron's own tests of its loop, unedited, on a loop that has our mixin."""
 
+import importlib.util
 import sys
 import unittest
 from types import SimpleNamespace
@@ -7,6 +8,12 @@ from types import SimpleNamespace
 from neutron.tests.unit.plugins.ml2.drivers.agent import test__common_agent as theirs
 
 from scanner.neutron import ScannerLoopMixin
+
+if importlib.util.find_spec("neutron.conf.plugins.ml2.drivers.linuxbridge"):
+    # Older releases leave this to whichever test module is loaded first.
+    from neutron.conf.plugins.ml2.drivers import linuxbridge
+
+    linuxbridge.register_linuxbridge_opts()
 
 
 class Loop(ScannerLoopMixin, theirs.ca.CommonAgentLoop):

@@ -14,7 +14,7 @@ from scanner.netlink.writer import Writer
 from scanner.neutron import ScannerLoopMixin, ScannerManagerMixin
 from tests.helpers import until
 
-config.register_common_config_options()
+getattr(config, "register_common_config_options", lambda: None)()  # not in Neutron 20
 
 
 class Callbacks(base.CommonAgentManagerRpcCallBackBase):
@@ -23,6 +23,9 @@ class Callbacks(base.CommonAgentManagerRpcCallBackBase):
 
     def security_groups_rule_updated(self, context, device):
         self.sg_agent.devices_to_refilter.add(device)
+
+    def binding_deactivate(self, context, **_):
+        pass
 
     security_groups_member_updated = security_groups_rule_updated
 

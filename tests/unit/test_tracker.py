@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scanner import Link
-from scanner.core.tracker import Tracker
+from scanner.core.tracker import SteadyTracker, Tracker
 
 STEPS = st.lists(
     st.tuples(st.integers(1, 4), st.sampled_from([None, "a", "b"]), st.booleans(), st.booleans()),
@@ -53,3 +53,18 @@ def test_nothing_is_kept_of_dead_devices_even_without_a_scan():
         tracker.update(ifindex + 1, None)
 
     assert not any(value for value in vars(tracker).values() if isinstance(value, (dict, set)))
+
+
+def test_a_steady_tracker_keeps_the_link_that_is_in_use():
+    tracker, mac = SteadyTracker("mac"), "fa:16:3e:00:00:01"
+
+    def standing_after(ifindex, up):
+        link = None if up is None else Link(f"macvtap{ifindex}", ifindex, mac, None, None, 1500, up)
+        tracker.update(ifindex, link)
+        return tracker.stamps[mac]
+
+    assert standing_after(1, True) == 1
+    assert [standing_after(2, up) for up in (False, True, None)] == [1, 1, 1]
+    # A rebuild that leaves the old link behind, and down.
+    assert [standing_after(*step) for step in [(1, False), (3, False), (3, True)]] == [1, 1, 3]
+    assert standing_after(1, None) == 3

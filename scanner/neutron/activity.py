@@ -1,0 +1,33 @@
+"""What the loop is busy with, so that the heartbeat can tell when it is stuck. No I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from scanner.core.retry import Clock
+
+STUCK_AFTER = 30.0
+
+
+class Activity:
+    """The loop's thread writes it, and any thread may read it."""
+
+    def __init__(self, clock: Clock = time.monotonic) -> None:
+        self._clock = clock
+        self._now: tuple[str | None, float] = None, 0.0  # what, and since when
+
+    @contextlib.contextmanager
+    def doing(self, what: str) -> Iterator[None]:
+        outer, self._now = self._now[0], (what, self._clock())
+        try:
+            yield
+        finally:
+            self._now = outer, self._clock()  # an inner step that ends is progress
+
+    def stuck(self) -> str | None:
+        """Say what has held the loop for too long, if anything has."""
+        what, since = self._now
+        seconds = self._clock() - since
+        return f"for {seconds:.0f} s in {what}" if what and seconds > STUCK_AFTER else None

@@ -1,0 +1,348 @@
+"""Takes one batch through Neutron's own steps, and settles each device's outcome.
+
+A device's life, from the scan that finds it to ACTIVE and back:
+
+1. A scan puts it in the backlog, and the backlog puts it in a batch.
+2. If its link was re-created, the old one is reported down first, and the agent's
+   extensions forget it. Its filters stay on. (`report_replugged`)
+3. Neutron sets the filters of the whole batch in one go.
+4. Neutron fetches the details of a few devices at a time, which sets their ports
+   to BUILD. A device that is being deleted is left out, since BUILD -> DOWN would
+   hide its unplug from Nova. (`set_up`)
+5. For each device in turn, Neutron sets up anti-spoofing, wires it and reports it
+   up. Its port is now ACTIVE. (`wire`)
+6. When its link goes, it is reported down at once. (`report_removed`)
+7. When it has stayed away for some seconds, its filters and anti-spoofing go.
+
+Between two groups of devices, the batch gives way if there is fresh work. Whatever
+has not worked stays in the backlog. A failed step counts against its device,
+unless the server or the firewall is out for every device. If the step was for
+several devices, they are taken in halves until the failing one is alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from scanner.core.diff import DeviceInfo
+from scanner.core.retry import Clock
+from scanner.core.text import describe, listing, printable
+from scanner.core.timings import DELETE_GRACE
+from scanner.neutron import faults
+from scanner.neutron.activity import Activity
+from scanner.neutron.backlog import Backlog, Batch, Todo
+from scanner.neutron.links import LinkWatch
+from scanner.neutron.patches import observed, skipped
+
+LOG = logging.getLogger(__name__)
+
+Stock = Callable[[Any], Any]  # one of Neutron's own methods, bound to the loop
+
+_GROUP = 8  # devices, which take about two seconds
+_SLOW_FAILURE = 5.0  # seconds; probably a timeout, which the next device would meet too
+
+
+class _Failure(NamedTuple):
+    devices: set[Any]
+    error: Exception | None  # None if Neutron has logged it and kept it to itself
+    by_server: bool
+
+
+@dataclasses.dataclass
+class _Progress:
+    """How far the running batch has got."""
+
+    batch: Batch
+    current: set[Any]  # the devices of the scan before it
+    unsettled: set[Any]  # not yet done, failed or left for a later batch
+    failures: list[_Failure] = dataclasses.field(default_factory=list)
+    any_worked: bool = False
+    cut_short: bool = False
+
+
+class BatchRunner:
+    """`run` calls the loop's `process_network_devices`, and the mixin calls back for each step.
+
+    Outside `run`, as when a test calls the loop directly, each step is the stock one.
+    """
+
+    def __init__(
+        self,
+        loop: Any,
+        backlog: Backlog,
+        links: LinkWatch,
+        activity: Activity,
+        clock: Clock = time.monotonic,
+    ) -> None:
+        self.stopping = False
+        self._loop = loop
+        self._backlog = backlog
+        self._links = links
+        self._activity = activity
+        self._clock = clock
+        self._running = False
+        self._progress = _Progress({}, set(), set())
+
+    def run(self, batch: Batch, scan: Mapping[str, Any]) -> bool:
+        """Process `batch` and any pending refilter. Return False if there is an outage."""
+        steps = {device for device, todo in batch.items() if todo != Todo.REMOVE_FILTERS}
+        self._progress = _Progress(batch, set(scan["current"]), steps)
+        sg_agent = self._loop.sg_agent
+        sg_agent.devices_to_refilter |= _having(batch, Todo.REFILTER)
+        # Neutron replaces this set before its RPC, so a failure would lose what is in it.
+        refilters = sg_agent.devices_to_refilter
+        self._running = True
+        try:
+            with self._activity.doing(f"the filters of [{listing(steps | refilters)}]"):
+                failed, error = self._loop.process_network_devices(_as_scan(batch, scan)), None
+        except Exception as caught:
+            failed, error = True, caught
+        finally:
+            self._running = False
+
+        unsettled, lost = self._progress.unsettled, set()
+        if error and sg_agent.devices_to_refilter is not refilters:
+            lost = (refilters & self._progress.current) - unsettled
+        if failed:
+            self._fail(set(unsettled), error)
+        else:
+            for device in list(unsettled):  # only refiltered, or left out by a subclass
+                self._done(device, batch[device] & ~Todo.REMOVE_FILTERS)
+        self._remove_filters(_having(batch, Todo.REMOVE_FILTERS))
+        return self.stopping or self._settle_failures(lost)
+
+    def report_replugged(self, info: Mapping[str, Any], stock: Stock) -> Mapping[str, Any]:
+        """Step 2. It comes before the details, as only ACTIVE -> DOWN tells Nova of an unplug.
+
+        Return `info` without the devices that are still to be reported.
+        """
+        replugged = getattr(info, "replugged", ())
+        for group in self._groups(replugged):
+            for device in group:
+                LOG.info("Device %s was re-created; reporting it down first", printable(device))
+                self._report_down(device, stock, is_back=True)
+        if self._running and (left := set(replugged) - self._progress.unsettled):
+            return {**info, "added": info["added"] - left, "updated": info["updated"] - left}
+        return info
+
+    def report_removed(self, devices: Collection[Any], stock: Stock) -> Any:
+        """Step 6."""
+        if not self._running:
+            return stock(devices)
+        for group in self._groups(devices):
+            for device in group:
+                self._report_down(device, stock, is_back=False)
+        return False
+
+    def set_up(self, devices: Collection[Any], stock: Stock) -> Any:
+        """Step 4. `stock` fetches the details, and comes back to `wire` for each device."""
+        if not self._running:
+            return stock(devices)
+        for group in self._groups(devices):
+            going = self._links.going(group)
+            for device in going:
+                self._postpone(device)
+            if group := [device for device in group if device not in going]:
+                with (
+                    self._activity.doing(f"fetching the details of [{listing(group)}]"),
+                    observed(self._loop.plugin_rpc, "get_devices_details_list") as fetch,
+                ):
+                    if stock(group):
+                        self._fail(set(group), fetch.error, by_server=True)
+                        self._progress.cut_short = True
+        return False
+
+    def wire(self, details: Mapping[str, Any], stock: Stock) -> None:
+        """Step 5."""
+        device = details["device"]
+        self._links.note_details(details)
+        if not self._is_unsettled(device):
+            stock(details)
+        elif self.stopping or self._progress.cut_short:
+            self._progress.unsettled.discard(device)
+        else:
+            self._wire_or_fail(device, details, stock)
+
+    def _wire_or_fail(self, device: Any, details: Mapping[str, Any], stock: Stock) -> None:
+        began = self._clock()
+        with (
+            self._activity.doing(f"wiring device {printable(device)}"),
+            observed(self._loop.mgr, "plug_interface") as plug,
+            observed(self._loop.plugin_rpc, "update_device_up") as report,
+        ):
+            try:
+                stock(details)
+                if not plug.result:
+                    raise faults.NotPluggedError
+            except Exception as error:
+                if self._links.going([device]):
+                    self._postpone(device)
+                else:
+                    self._fail({device}, error, by_server=error is report.error, began=began)
+                return
+        self._links.note_wired(details)
+        self._done(device, self._progress.batch[device])
+
+    def _report_down(self, device: Any, stock: Stock, is_back: bool) -> None:
+        """Run the stock removal of one device, but for its filters."""
+        if self._running and (self.stopping or self._progress.cut_short):
+            self._progress.unsettled.discard(device)
+            return
+        began = self._clock()
+        with (
+            self._activity.doing(f"reporting device {printable(device)} down"),
+            skipped(self._loop.sg_agent, "remove_devices_filter"),
+            skipped(self._loop.mgr, "delete_arp_spoofing_protection"),
+            observed(self._loop.plugin_rpc, "update_device_down") as report,
+        ):
+            # An extension that fails on the old link must not keep the new one unwired.
+            failed = stock({device}) and (report.error or not is_back)
+        if not self._is_unsettled(device):
+            if report.error:
+                raise report.error
+        elif failed:
+            self._fail({device}, report.error, by_server=bool(report.error), began=began)
+        elif is_back:
+            self._backlog.done(device, Todo.REPORT_DOWN)
+        else:
+            self._done(device, Todo.REPORT_DOWN)
+
+    def _remove_filters(self, devices: set[Any]) -> None:
+        """Step 7."""
+        if not devices or self.stopping:
+            return
+        sg_agent = self._loop.sg_agent
+        with self._activity.doing(f"removing the filters of [{listing(devices)}]"):
+            devices -= self._links.came_since_scan()
+            # Neutron would take an unknown device for a trusted one if it refiltered it.
+            sg_agent.devices_to_refilter -= devices
+            try:
+                sg_agent.remove_devices_filter(set(devices))
+            except Exception as error:
+                self._fail(devices, error)
+                return
+        ordered = list(devices)
+        for start in range(0, len(ordered), _GROUP):
+            if start and self._should_give_way():
+                break
+            group = set(ordered[start : start + _GROUP]) - self._links.came_since_scan()
+            self._remove_anti_spoofing(group)
+
+    def _remove_anti_spoofing(self, devices: set[Any]) -> None:
+        try:
+            with self._activity.doing(f"removing the anti-spoofing of [{listing(devices)}]"):
+                self._loop.mgr.delete_arp_spoofing_protection(devices)
+        except Exception as error:
+            self._fail(devices, error)
+        else:
+            for device in devices:
+                self._backlog.done(device, Todo.REMOVE_FILTERS)
+
+    def _groups(self, devices: Iterable[Any]) -> Iterator[list[Any]]:
+        """Yield `devices` a few at a time, the most urgent first, until the batch must end."""
+        if not self._running:
+            yield list(devices)
+            return
+        progress, wanted = self._progress, set(devices)
+        todo = [d for d in progress.batch if d in wanted and d in progress.unsettled]
+        todo += wanted.difference(progress.batch)  # added by a subclass
+        for start in range(0, len(todo), _GROUP):
+            if self.stopping or progress.cut_short or (start and self._should_give_way()):
+                progress.unsettled.difference_update(todo[start:])
+                return
+            yield todo[start : start + _GROUP]
+
+    def _should_give_way(self) -> bool:
+        # Every agent hears of every port's update, so most are not about our devices.
+        updated = self._progress.current & self._loop.rpc_callbacks.updated_devices
+        return self.stopping or self._links.read() or bool(updated)
+
+    def _is_unsettled(self, device: Any) -> bool:
+        return self._running and device in self._progress.unsettled
+
+    def _done(self, device: Any, steps: Todo) -> None:
+        self._progress.unsettled.discard(device)
+        self._progress.any_worked = True
+        self._backlog.done(device, steps)
+
+    def _postpone(self, device: Any) -> None:
+        if self._is_unsettled(device):
+            self._progress.unsettled.discard(device)
+            self._backlog.postpone(device, DELETE_GRACE)
+
+    def _fail(
+        self,
+        devices: set[Any],
+        error: Exception | None,
+        by_server: bool = False,
+        began: float | None = None,
+    ) -> None:
+        progress = self._progress
+        by_server = by_server or faults.is_from_server(error)
+        progress.failures.append(_Failure(devices & progress.batch.keys(), error, by_server))
+        progress.unsettled -= devices
+        if began is not None and self._clock() - began > _SLOW_FAILURE:
+            progress.cut_short = True
+
+    def _settle_failures(self, lost_refilters: set[Any]) -> bool:
+        """Decide whose fault each failure was. Return False if it was no device's."""
+        failures = self._progress.failures
+        if not failures:
+            return True
+        suspects = lost_refilters.union(*(failure.devices for failure in failures))
+        if not suspects or self._is_outage(suspects):
+            LOG.warning("Cannot process [%s]", listing(suspects), exc_info=failures[0].error)
+            self._loop.sg_agent.devices_to_refilter |= lost_refilters
+            return False
+        for device in lost_refilters:
+            self._backlog.add_update(device, Todo.REFILTER)
+        self._backlog.split(lost_refilters)
+        for failure in failures:
+            if len(failure.devices) == 1 and not lost_refilters:
+                self._count(next(iter(failure.devices)), failure)
+            else:
+                several, cause = listing(failure.devices | lost_refilters), _cause(failure)
+                LOG.warning("One of [%s] fails; taking them in halves: %s", several, cause)
+                self._backlog.split(failure.devices)
+        return True
+
+    def _is_outage(self, suspects: set[Any]) -> bool:
+        if self._progress.any_worked or suspects <= self._backlog.ledger.parked().keys():
+            return False
+        with self._activity.doing("checking the server and the firewall"):
+            return faults.is_outage(self._loop)
+
+    def _count(self, device: Any, failure: _Failure) -> None:
+        was_parked = device in self._backlog.ledger.parked()
+        attempt = self._backlog.fail(device, _cause(failure), failure.by_server)
+        LOG.log(
+            logging.ERROR if attempt.parked and not was_parked else logging.WARNING,
+            "Device %s: attempt %d failed, next in %.3g s%s: %s",
+            printable(device),
+            attempt.attempts,
+            max(0.0, attempt.retry_at - self._clock()),
+            " (parked)" if attempt.parked else "",
+            attempt.error,
+            exc_info=failure.error if attempt.attempts == 1 else None,
+        )
+
+
+def _cause(failure: _Failure) -> str:
+    return describe(failure.error) if failure.error else "see the error in the agent's log"
+
+
+def _having(batch: Batch, step: Todo) -> set[Any]:
+    return {device for device, todo in batch.items() if step in todo}
+
+
+def _as_scan(batch: Batch, scan: Mapping[str, Any]) -> DeviceInfo:
+    """Return `batch` in the form that `process_network_devices` takes, with `scan`'s other keys."""
+    info = DeviceInfo(scan, added=_having(batch, Todo.ADD), updated=_having(batch, Todo.UPDATE))
+    down = _having(batch, Todo.REPORT_DOWN)
+    info.replugged = down & (info["added"] | info["updated"])
+    info["removed"] = down - info.replugged
+    return info

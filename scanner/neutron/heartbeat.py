@@ -1,0 +1,45 @@
+"""What the heartbeat adds to `openstack network agent show`. No I/O."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from scanner import __version__
+from scanner.core.text import printable
+
+# The server keeps the configuration as JSON in a column of 4,095 characters, and a
+# heartbeat that does not fit fails. The stock loop adds its count of devices after us.
+_MOST_JSON = 4095 - len(', "devices": 100000')
+_MOST_NAMED = 10
+_MOST_TEXT = 160
+
+
+def update(
+    configuration: dict[str, Any],
+    parked: Mapping[Any, str],
+    stuck: str | None,
+    counters: Mapping[str, int],
+) -> None:
+    """Put our entries in `configuration`, as many as fit, the most important first."""
+    ours: dict[str, Any] = {
+        "scanner_version": __version__,
+        "scanner_stuck": stuck[:_MOST_TEXT] if stuck else False,
+        "parked_devices": len(parked),
+        **{f"scanner_{name}": count for name, count in counters.items()},
+    }
+    named: dict[str, str] = {}
+    ours["scanner_parked"] = named
+    for key in ours:
+        configuration.pop(key, None)
+    for key, value in ours.items():
+        _add_if_it_fits(configuration, configuration, key, value)
+    for device in sorted(parked, key=str)[:_MOST_NAMED]:
+        _add_if_it_fits(configuration, named, printable(device), parked[device][:_MOST_TEXT])
+
+
+def _add_if_it_fits(whole: dict[str, Any], part: dict[str, Any], key: str, value: Any) -> None:
+    part[key] = value
+    if len(json.dumps(whole, default=str)) > _MOST_JSON:
+        del part[key]

@@ -1,0 +1,149 @@
+"""What link changes between two scans mean to the loop."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from scanner.core.link import Link
+from scanner.core.retry import Clock
+from scanner.core.text import describe, printable
+from scanner.devices import LoopScanner
+from scanner.neutron.manager import ScannerManagerMixin
+
+LOG = logging.getLogger(__name__)
+
+# Every delete starts by setting the link down and taking it off its bridge, and
+# on a busy host the delete itself can come much later.
+_LOG_DRIFT_AFTER = 1.0
+
+
+class LinkWatch:
+    """The one consumer of the manager's scanner. Without a scanner it knows only the stamps."""
+
+    def __init__(
+        self, loop: Any, update: Callable[[Any], None], clock: Clock = time.monotonic
+    ) -> None:
+        """`update` puts a device in the backlog."""
+        self._stamps: Mapping[Any, Any] = {}  # of the last scan
+        self._loop = loop
+        self._update = update
+        self._clock = clock
+        self._needs_scan = False
+        self._came: set[str] = set()
+        self._updated: set[str] = set()
+        self._seen_up: set[str] = set()
+        self._admin_down: set[Any] = set()
+        self._active: dict[str, Link] = {}  # the link of each ACTIVE port, as last seen
+        self._drifts: dict[str, tuple[float, str]] = {}  # when to log it, and what happened
+
+    @property
+    def scanner(self) -> LoopScanner | None:
+        manager = self._loop.mgr
+        return manager.device_scanner if isinstance(manager, ScannerManagerMixin) else None
+
+    def read(self) -> bool:
+        """Take in the scanner's changes, and tell whether any since the last scan need one."""
+        if (scanner := self.scanner) is None:
+            return False
+        changes = scanner.scan_changes()
+        self._needs_scan |= bool(changes.added or changes.updated or changes.removed)
+        self._came |= changes.added
+        self._updated |= changes.updated - changes.replugged
+        for device in changes.removed | changes.replugged:
+            self._seen_up.discard(device)
+            self._admin_down.discard(device)
+            self.note_inactive(device)
+        for device, link in changes.links.items():
+            if device in self._admin_down:
+                self._keep_down(device, link)
+            elif link.up:
+                self._seen_up.add(device)
+            self._check_for_drift(device, link)
+        self._log_drifts()
+        return self._needs_scan
+
+    def begin_scan(self) -> set[str]:
+        """Return the devices that were marked, or that existed while netlink events were lost."""
+        self.read()
+        updated = self._updated
+        self._updated, self._came, self._needs_scan = set(), set(), False
+        return updated
+
+    def end_scan(self, stamps: Mapping[Any, Any]) -> None:
+        self._stamps = stamps
+        self.read()  # or a change that the scan has seen would be taken for a later one
+
+    def came_since_scan(self) -> set[str]:
+        self.read()
+        return self._came
+
+    def seconds_to_next_read(self) -> float | None:
+        due = [at for at, _ in self._drifts.copy().values()]
+        return max(0.0, min(due) - self._clock()) if due else None
+
+    def going(self, devices: Collection[Any]) -> set[Any]:
+        """Return those of `devices` that the next scan may find gone or re-created."""
+        manager = self._loop.mgr
+        stamps = manager.get_devices_modified_timestamps(set(devices))
+        going = {device for device in devices if stamps.get(device) != self._stamps.get(device)}
+        if unstamped := {device for device in devices if stamps.get(device, 0) is None}:
+            going |= unstamped.difference(manager.get_all_devices())
+        if (scanner := self.scanner) is not None:
+            # Perhaps half way through its deletion. If it only went down, it waits just once.
+            links = scanner.links_now(self._seen_up.intersection(devices))
+            went_down = {device for device, link in links.items() if not link.up}
+            self._seen_up -= went_down
+            going |= went_down
+        return going
+
+    def note_details(self, details: Mapping[str, Any]) -> None:
+        """Take the server's word on a device that is about to be wired."""
+        device = details["device"]
+        self.note_inactive(device)
+        if details.get("admin_state_up", True) or self.scanner is None:
+            self._admin_down.discard(device)
+        else:
+            self._admin_down.add(device)
+            self._seen_up.discard(device)
+
+    def note_wired(self, details: Mapping[str, Any]) -> None:
+        scanner = self.scanner
+        if scanner is not None and "port_id" in details and details["admin_state_up"]:
+            self._active.update(scanner.links_now([details["device"]]))
+
+    def note_inactive(self, device: str) -> None:
+        """Note that the device's port is not ACTIVE on this host. Any thread."""
+        self._active.pop(device, None)
+        self._drifts.pop(device, None)
+
+    def _keep_down(self, device: str, link: Link) -> None:
+        """libvirt sets a tap up as its last step, which may come after we set it down."""
+        if not link.up:
+            return
+        try:
+            self._loop.mgr.ensure_port_admin_state(device, False)
+        except Exception as error:
+            LOG.warning("Cannot set %s down again: %s", printable(device), describe(error))
+            self._update(device)
+
+    def _check_for_drift(self, device: str, link: Link) -> None:
+        if (was := self._active.get(device)) is None:
+            return
+        self._active[device] = link
+        what = []
+        if was.master not in (None, link.master):
+            what.append("left its bridge")
+        if was.up and not link.up:
+            what.append("was set down")
+        if what:
+            at, earlier = self._drifts.get(device, (self._clock() + _LOG_DRIFT_AFTER, ""))
+            self._drifts[device] = at, " and ".join(sorted({earlier, *what} - {""}))
+
+    def _log_drifts(self) -> None:
+        for device, (at, what) in self._drifts.copy().items():
+            if at <= self._clock():
+                self._drifts.pop(device, None)
+                LOG.warning("Device %s %s, though its port is ACTIVE", printable(device), what)
