@@ -1,30 +1,24 @@
 """The stock linuxbridge agent beside ours, each on a fresh stack."""
 
-import contextlib
 import random
-import re
 import statistics
 import time
-from datetime import datetime
 
 from benchmarks import measure
 from benchmarks.measure import ms, scratch
-from tests.functional.host import Host, unmount
-from tests.neutron.stack import Stack
+from tests.neutron.stack import running
 
 BURST = 200
 
 
 def first_rpc_after(stack, moment):
     """The agent logs this line right before the RPC for a new device's filters."""
-    stamps = re.findall(r"^(\S+ \S+) .* Preparing filters for devices", stack.log(), re.MULTILINE)
-    times = (datetime.fromisoformat(stamp).timestamp() for stamp in stamps)
+    times = stack.logged_times("Preparing filters for devices")
     return next(at - moment for at in times if at >= moment)
 
 
 def figures(stack, ours):
-    stack.start()
-    stack.start_agent(ours)
+    stack.start_agent(extensions=["l2_scanner"] if ours else [])
     chance, plugged, first_rpc = random.Random(1), [], []
     for _ in range(16):
         vm = stack.port()
@@ -55,11 +49,9 @@ def figures(stack, ours):
 
 
 def run(ours):
-    with contextlib.closing(Host()) as host, scratch() as folder:
-        with contextlib.closing(Stack(host, folder, "linuxbridge", report_interval=30)) as stack:
-            result = figures(stack, ours)
-        unmount("/sys")
-    return result
+    settings = "[DEFAULT]\nsend_events_interval = 0\n"  # or the server's batching would hide ours
+    with scratch() as folder, running(folder, settings=settings) as stack:
+        return figures(stack, ours)
 
 
 def main():

@@ -62,6 +62,8 @@ def test_every_operation_ends_well(cloud, kind):
     server, start = Server(cloud), len(cloud.log("compute"))
     for operation, state, ports in LIFE:
         getattr(server, operation)()
+        # A stopped server is active for a moment at the end of its rebuild.
+        cloud.until(lambda state=state: server.state() in (state, "error"))
         assert server.state() == state, operation
 
         status, links = ("ACTIVE", ports) if state == "active" else ("DOWN", 0)

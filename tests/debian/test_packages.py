@@ -27,19 +27,25 @@ class Debian:
 
     def __init__(self, stack, image):
         self.stack, self.root = stack, stack.folder / "debian"
+        self.cgroup = Path(f"/sys/fs/cgroup/l2-scanner-test-{os.getpid()}")
         self.root.mkdir()
         overlay(image, self.root, stack.folder / "overlay")
         stack.run("git", "clone", "--quiet", ROOT, self.root / "root/l2-scanner")
 
     def set(self, path, section, line):
         file = self.root / path
-        file.write_text(file.read_text().replace(f"\n[{section}]\n", f"\n[{section}]\n{line}\n", 1))
+        before, header, after = file.read_text().partition(f"[{section}]\n")
+        assert header and before[-1:] in ("", "\n")
+        file.write_text(f"{before}{header}{line}\n{after}")
 
     def boot(self):
-        mount("none", "/sys/fs/cgroup", "cgroup2")
+        mount("none", self.cgroup.parent, "cgroup2")
+        self.cgroup.mkdir()
+        in_cgroup = "sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', self.cgroup
         flags = "--boot", "--register=no", "--keep-unit", "--capability=CAP_NET_ADMIN"
-        self.stack.spawn("debian", "systemd-nspawn", *flags, "--directory", self.root)
-        self.stack.until(self.init)
+        self.stack.spawn("debian", *in_cgroup, "systemd-nspawn", *flags, "-D", self.root)
+        self.stack.until(lambda: "Multi-User System" in self.stack.log("debian"))
+        self.run("systemctl start neutron-linuxbridge-agent")
 
     def init(self):
         pid = self.stack.processes["debian"].pid
@@ -61,9 +67,11 @@ class Debian:
         return re.findall("Daemon Started(.*)", self.log())
 
     def close(self):
-        if init := self.init():
-            os.kill(int(init), signal.SIGKILL)
+        if "debian" in self.stack.processes:
+            os.kill(int(self.init()), signal.SIGKILL)
             self.stack.processes.pop("debian").wait()
+        for folder, _, _ in os.walk(self.cgroup, topdown=False):
+            os.rmdir(folder)
 
 
 @pytest.fixture
