@@ -17,6 +17,7 @@ class Activity:
     def __init__(self, clock: Clock = time.monotonic) -> None:
         self._clock = clock
         self._now: tuple[str | None, float] = None, 0.0  # what, and since when
+        self._blocked: tuple[str, float] | None = None
 
     @contextlib.contextmanager
     def doing(self, what: str) -> Iterator[None]:
@@ -26,8 +27,15 @@ class Activity:
         finally:
             self._now = outer, self._clock()  # an inner step that ends is progress
 
+    def blocked_by(self, what: str | None) -> None:
+        """Note a step that fails again and again, and that all else waits for."""
+        if what is None:
+            self._blocked = None
+        elif self._blocked is None:
+            self._blocked = what, self._clock()
+
     def stuck(self) -> str | None:
         """Say what has held the loop for too long, if anything has."""
-        what, since = self._now
+        what, since = self._blocked or self._now
         seconds = self._clock() - since
         return f"for {seconds:.0f} s in {what}" if what and seconds > STUCK_AFTER else None

@@ -10,13 +10,14 @@ from typing import Any
 
 from scanner.core.retry import Clock, Failure, RetryLedger, RetryPolicy
 
-# A small first batch plugs the first ports soon; larger ones share the firewall's work.
+# A small first batch plugs the first ports soon; larger ones share the loop's own work.
 FIRST_BATCH, LARGEST_BATCH = 8, 64
 # In a rebuild or a hard reboot a tap is away for up to 5 s, and must come back to its filters.
 KEEP_FILTERS = 6.0
 # A port that the server refuses looks like an outage of the server, and only an
 # attempt shows that one is over. So such a port never waits longer than this.
 LONGEST_SERVER_WAIT = 5.0
+_MOST_DOWN_ATTEMPTS = 2  # for a re-created device, whose wiring waits for that report
 _MOST_FRESH_IN_A_ROW = 4  # batches, so that a device that comes and goes starves nobody
 
 
@@ -25,19 +26,23 @@ class Todo(enum.Flag):
 
     NOTHING = 0
     REPORT_DOWN = enum.auto()  # its link went, or was re-created
-    ADD = enum.auto()  # make its filters, wire it, report its status
-    UPDATE = enum.auto()  # refresh its filters, wire it, report its status
-    REFILTER = enum.auto()  # only refresh its filters
+    FILTER = enum.auto()  # make its filters if it has ADD too, or else refresh them
+    ADD = enum.auto()  # wire it as a new device, and report its status
+    UPDATE = enum.auto()  # wire it again, and report its status
     REMOVE_FILTERS = enum.auto()  # and its anti-spoofing, once it has stayed away
 
 
-class _Priority(enum.IntEnum):
-    """Seconds added to the time that work came. Whatever has waited that much longer goes first."""
+class _Handicap(enum.IntEnum):
+    """Seconds added to the time at which work came, to give its place in the queue.
 
-    GONE = 0
-    NEW = 1
-    UPDATED = 300  # and a retry
-    ROUTINE = 600  # a sync, and the retry of a parked device
+    So each kind goes before the next, unless that one has waited for minutes.
+    """
+
+    REPORT_DOWN = 0
+    NEW_DEVICE = 1
+    UPDATE = 300
+    RETRY = 450
+    ROUTINE = 600  # a sync, or the retry of a parked device
 
 
 Batch = dict[Any, Todo]  # the most urgent device first
@@ -47,10 +52,11 @@ Batch = dict[Any, Todo]  # the most urgent device first
 class _Work:
     todo: Todo
     place: float  # in the queue: the lowest goes first
-    fresh: bool = False  # it came after the last batch of its kind was taken
+    fresh: bool = False  # it has just come, and may skip the queue once
     not_before: float = 0.0
     is_gone: bool = False
     keep_filters_until: float = 0.0
+    may_filter_early: bool = True
     batch_limit: int = LARGEST_BATCH  # halved each time that a call for its whole batch fails
 
     @property
@@ -62,8 +68,8 @@ class _Work:
 class Backlog:
     """A step stays here until it has worked.
 
-    Fresh work goes in the next batch, however much else is waiting. What does
-    not fit in that batch joins the queue, in the order of `_Priority`.
+    Fresh work goes in the next batch, however much else is waiting. If there is
+    more of it than fits, the rest stops being fresh and joins the queue.
     """
 
     def __init__(self, policy: RetryPolicy, clock: Clock = time.monotonic) -> None:
@@ -77,27 +83,32 @@ class Backlog:
     def add_scan(self, scan: Mapping[str, Any], known: Collection[Any] | None) -> None:
         """Take in a scan. `known` holds the previous scan's devices, and is None for the first."""
         for device in scan["removed"]:
-            work = self._start_again(device, Todo.REPORT_DOWN | Todo.REMOVE_FILTERS, _Priority.GONE)
+            work = self._start_again(
+                device, Todo.REPORT_DOWN | Todo.REMOVE_FILTERS, _Handicap.REPORT_DOWN
+            )
             work.is_gone, work.keep_filters_until = True, self._clock() + KEEP_FILTERS
         for device in scan["added"]:
             if device in self._work and self._work[device].is_gone:
-                # It is back. Updates to its port were dropped while it was away.
+                # It is back. Its port may have changed meanwhile, and only for an updated
+                # device does the firewall drop the connections that are no longer allowed.
                 unreported = self._work[device].todo & Todo.REPORT_DOWN
-                self._start_again(device, unreported | Todo.ADD | Todo.UPDATE, _Priority.NEW)
-            elif known is None or device in known:
-                self._add(device, Todo.ADD, _Priority.ROUTINE)
+                todo = unreported | Todo.FILTER | Todo.ADD | Todo.UPDATE
+                self._start_again(device, todo, _Handicap.NEW_DEVICE)
             else:
-                self._add(device, Todo.ADD, _Priority.NEW)
+                is_sync = known is None or device in known
+                handicap = _Handicap.ROUTINE if is_sync else _Handicap.NEW_DEVICE
+                self._add(device, Todo.FILTER | Todo.ADD, handicap)
         for device in scan["updated"]:
             self.add_update(device)
         for device in getattr(scan, "replugged", ()):
-            todo = self._work[device].todo if device in self._work else Todo.UPDATE
-            self._start_again(device, todo | Todo.REPORT_DOWN, _Priority.GONE)
+            self.add_update(device)
+            todo = self._work[device].todo | Todo.REPORT_DOWN
+            self._start_again(device, todo, _Handicap.REPORT_DOWN)
 
-    def add_update(self, device: Any, todo: Todo = Todo.UPDATE) -> None:
+    def add_update(self, device: Any, todo: Todo = Todo.FILTER | Todo.UPDATE) -> None:
         """Add an update. It may be a failing device's cure, so that one is tried at once."""
         if device not in self._work or not self._work[device].is_gone:
-            self._add(device, todo, _Priority.UPDATED).not_before = 0.0
+            self._add(device, todo, _Handicap.UPDATE).not_before = 0.0
 
     def seconds_to_next(self) -> float | None:
         """Return the seconds until there is a batch to take or a pause ends; None if never."""
@@ -114,10 +125,11 @@ class Backlog:
             return {}
         fresh_first = self._fresh_in_a_row < _MOST_FRESH_IN_A_ROW
         ready.sort(key=lambda item: (item[1].fresh != fresh_first, item[1].place))
-        first = ready[0][1]
+        first, last = ready[0][1], ready[-1][1]
         alike = [(device, work) for device, work in ready if work.kind == first.kind]
-        size = min(FIRST_BATCH if first.fresh else self._next_size, first.batch_limit)
-        self._fresh_in_a_row = self._fresh_in_a_row + 1 if first.fresh else 0
+        size = min(FIRST_BATCH if first.fresh or last.fresh else self._next_size, first.batch_limit)
+        skipped_the_queue = first.fresh and not last.fresh
+        self._fresh_in_a_row = self._fresh_in_a_row + 1 if skipped_the_queue else 0
         if len(alike) > size:
             self._next_size = min(max(4 * size, FIRST_BATCH), LARGEST_BATCH)
         else:
@@ -126,15 +138,38 @@ class Backlog:
             work.fresh = False
         return {device: self._due(work, now) for device, work in alike[:size]}
 
+    def take_filters(self) -> Batch:
+        """Return, once, the devices in the queue that still lack their filters.
+
+        Filters are quick to set for many devices at once, and must not wait for others' wiring.
+        """
+        waiting = {
+            device: work
+            for device, work in self._work.items()
+            if Todo.FILTER in work.todo and work.may_filter_early and not work.fresh
+        }
+        if self.paused or len(waiting) <= FIRST_BATCH:  # the next batch will do it
+            return {}
+        for work in waiting.values():
+            work.may_filter_early = False
+        return {device: work.todo for device, work in waiting.items()}
+
+    def has_untried_work(self) -> bool:
+        return any(
+            not work.is_gone and device not in self.ledger.failures
+            for device, work in self._work.items()
+        )
+
     def done(self, device: Any, steps: Todo) -> None:
         """Note that `steps` have worked."""
-        work = self._work[device]
+        if (work := self._work.get(device)) is None:
+            return
         work.todo &= ~steps
         if not work.todo:
             del self._work[device]
             self.ledger.forget(device)
         elif work.todo == Todo.REMOVE_FILTERS and Todo.REPORT_DOWN in steps:
-            work.place = work.keep_filters_until + _Priority.UPDATED
+            work.place = work.keep_filters_until + _Handicap.UPDATE
             self.ledger.forget(device)
 
     def postpone(self, device: Any, seconds: float) -> None:
@@ -143,8 +178,9 @@ class Backlog:
     def split(self, devices: Collection[Any]) -> None:
         """Take `devices` in halves from now on, to find the one that fails."""
         for device in devices:
-            self._work[device].batch_limit = max(1, len(devices) // 2)
-            self._work[device].fresh = False
+            work = self._work[device]
+            work.batch_limit = max(1, len(devices) // 2)
+            work.fresh = work.may_filter_early = False
 
     def fail(self, device: Any, cause: str, by_server: bool) -> Failure:
         """Count a failed attempt, and return it with the time of the next one."""
@@ -154,7 +190,10 @@ class Backlog:
         work.not_before = failure.retry_at
         if by_server:
             work.not_before = min(work.not_before, self._clock() + LONGEST_SERVER_WAIT)
-        work.place = work.not_before + (_Priority.ROUTINE if failure.parked else _Priority.UPDATED)
+        work.place = work.not_before + (_Handicap.ROUTINE if failure.parked else _Handicap.RETRY)
+        work.may_filter_early = False
+        if not work.is_gone and failure.attempts >= _MOST_DOWN_ATTEMPTS:
+            work.todo &= ~Todo.REPORT_DOWN
         return failure._replace(retry_at=work.not_before)
 
     def retry_all_now(self) -> None:
@@ -170,19 +209,20 @@ class Backlog:
     def paused(self) -> bool:
         return self._clock() < self._paused_until
 
-    def _add(self, device: Any, todo: Todo, priority: _Priority) -> _Work:
-        place = self._clock() + priority
+    def _add(self, device: Any, todo: Todo, handicap: _Handicap) -> _Work:
+        place = self._clock() + handicap
         work = self._work.setdefault(device, _Work(todo, place))
         work.todo |= todo
+        work.may_filter_early |= device not in self.ledger.failures
         work.place = min(work.place, place)
-        work.fresh |= priority is not _Priority.ROUTINE
+        work.fresh |= handicap is not _Handicap.ROUTINE
         return work
 
-    def _start_again(self, device: Any, todo: Todo, priority: _Priority) -> _Work:
+    def _start_again(self, device: Any, todo: Todo, handicap: _Handicap) -> _Work:
         """The device came or went, so its past failures say nothing any more."""
         self._work.pop(device, None)
         self.ledger.forget(device)
-        return self._add(device, todo, priority)
+        return self._add(device, todo, handicap)
 
     def _ready_at(self, work: _Work) -> float:
         at = work.not_before if work.fresh else max(work.not_before, self._paused_until)

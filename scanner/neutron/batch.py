@@ -5,10 +5,11 @@ A device's life, from the scan that finds it to ACTIVE and back:
 1. A scan puts it in the backlog, and the backlog puts it in a batch.
 2. If its link was re-created, the old one is reported down first, and the agent's
    extensions forget it. Its filters stay on. (`report_replugged`)
-3. Neutron sets the filters of the whole batch in one go.
+3. Neutron sets the filters of the whole batch in one go. Devices that must wait for
+   a later batch get theirs right after the first one. (`set_filters`)
 4. Neutron fetches the details of a few devices at a time, which sets their ports
    to BUILD. A device that is being deleted is left out, since BUILD -> DOWN would
-   hide its unplug from Nova. (`set_up`)
+   hide its unplug from Nova. (`fetch_and_wire`)
 5. For each device in turn, Neutron sets up anti-spoofing, wires it and reports it
    up. Its port is now ACTIVE. (`wire`)
 6. When its link goes, it is reported down at once. (`report_removed`)
@@ -36,7 +37,7 @@ from scanner.neutron import faults
 from scanner.neutron.activity import Activity
 from scanner.neutron.backlog import Backlog, Batch, Todo
 from scanner.neutron.links import LinkWatch
-from scanner.neutron.patches import observed, skipped
+from scanner.neutron.patches import observed, replaced, skipped
 
 LOG = logging.getLogger(__name__)
 
@@ -89,22 +90,20 @@ class BatchRunner:
 
     def run(self, batch: Batch, scan: Mapping[str, Any]) -> bool:
         """Process `batch` and any pending refilter. Return False if there is an outage."""
-        steps = {device for device, todo in batch.items() if todo != Todo.REMOVE_FILTERS}
-        self._progress = _Progress(batch, set(scan["current"]), steps)
+        unsettled = {device for device, todo in batch.items() if todo != Todo.REMOVE_FILTERS}
+        self._progress = _Progress(batch, set(scan["current"]), unsettled)
         sg_agent = self._loop.sg_agent
-        sg_agent.devices_to_refilter |= _having(batch, Todo.REFILTER)
+        sg_agent.devices_to_refilter |= {d for d, todo in batch.items() if todo == Todo.FILTER}
         # Neutron replaces this set before its RPC, so a failure would lose what is in it.
         refilters = sg_agent.devices_to_refilter
-        self._running = True
+        error = None
         try:
-            with self._activity.doing(f"the filters of [{listing(steps | refilters)}]"):
-                failed, error = self._loop.process_network_devices(_as_scan(batch, scan)), None
+            with self._activity.doing(f"the filters of [{listing(unsettled | refilters)}]"):
+                failed = self._process(_as_device_info(batch, scan))
         except Exception as caught:
             failed, error = True, caught
-        finally:
-            self._running = False
 
-        unsettled, lost = self._progress.unsettled, set()
+        lost: set[Any] = set()
         if error and sg_agent.devices_to_refilter is not refilters:
             lost = (refilters & self._progress.current) - unsettled
         if failed:
@@ -114,6 +113,20 @@ class BatchRunner:
                 self._done(device, batch[device] & ~Todo.REMOVE_FILTERS)
         self._remove_filters(_having(batch, Todo.REMOVE_FILTERS))
         return self.stopping or self._settle_failures(lost)
+
+    def set_filters(self, devices: Batch) -> None:
+        """Step 3, ahead of the devices' own batches. On an exception those will do it."""
+        sg_agent = self._loop.sg_agent
+        new, updated = _having(devices, Todo.ADD), _having(devices, Todo.UPDATE)
+        refilters = sg_agent.devices_to_refilter
+        try:
+            with self._activity.doing(f"the filters of [{listing(devices)}]"):
+                sg_agent.setup_port_filters(new, updated)
+        except Exception:
+            sg_agent.devices_to_refilter |= refilters
+            raise
+        for device in new | updated:
+            self._backlog.done(device, Todo.FILTER)
 
     def report_replugged(self, info: Mapping[str, Any], stock: Stock) -> Mapping[str, Any]:
         """Step 2. It comes before the details, as only ACTIVE -> DOWN tells Nova of an unplug.
@@ -125,8 +138,8 @@ class BatchRunner:
             for device in group:
                 LOG.info("Device %s was re-created; reporting it down first", printable(device))
                 self._report_down(device, stock, is_back=True)
-        if self._running and (left := set(replugged) - self._progress.unsettled):
-            return {**info, "added": info["added"] - left, "updated": info["updated"] - left}
+        if self._running and (later := set(replugged) - self._progress.unsettled):
+            return {**info, "added": info["added"] - later, "updated": info["updated"] - later}
         return info
 
     def report_removed(self, devices: Collection[Any], stock: Stock) -> Any:
@@ -138,12 +151,12 @@ class BatchRunner:
                 self._report_down(device, stock, is_back=False)
         return False
 
-    def set_up(self, devices: Collection[Any], stock: Stock) -> Any:
+    def fetch_and_wire(self, devices: Collection[Any], stock: Stock) -> Any:
         """Step 4. `stock` fetches the details, and comes back to `wire` for each device."""
         if not self._running:
             return stock(devices)
         for group in self._groups(devices):
-            going = self._links.going(group)
+            going = self._links.take_going(group)
             for device in going:
                 self._postpone(device)
             if group := [device for device in group if device not in going]:
@@ -163,9 +176,27 @@ class BatchRunner:
         if not self._is_unsettled(device):
             stock(details)
         elif self.stopping or self._progress.cut_short:
-            self._progress.unsettled.discard(device)
+            self._leave_for_later([device])
         else:
             self._wire_or_fail(device, details, stock)
+
+    def _process(self, info: DeviceInfo) -> bool:
+        """Call `process_network_devices`, and tell whether it asks for a sync."""
+        sg_agent, batch = self._loop.sg_agent, self._progress.batch
+        set_filters, filtered = (
+            sg_agent.setup_port_filters,
+            set(batch) - _having(batch, Todo.FILTER),
+        )
+
+        def set_missing_filters(new: set[Any], updated: set[Any]) -> Any:
+            return set_filters(set(new) - filtered, set(updated) - filtered)
+
+        self._running = True
+        try:
+            with replaced(sg_agent, "setup_port_filters", set_missing_filters):
+                return bool(self._loop.process_network_devices(info))
+        finally:
+            self._running = False
 
     def _wire_or_fail(self, device: Any, details: Mapping[str, Any], stock: Stock) -> None:
         began = self._clock()
@@ -176,10 +207,10 @@ class BatchRunner:
         ):
             try:
                 stock(details)
-                if not plug.result:
+                if plug.happened and not plug.result:
                     raise faults.NotPluggedError
             except Exception as error:
-                if self._links.going([device]):
+                if self._links.take_going([device]):
                     self._postpone(device)
                 else:
                     self._fail({device}, error, by_server=error is report.error, began=began)
@@ -190,7 +221,7 @@ class BatchRunner:
     def _report_down(self, device: Any, stock: Stock, is_back: bool) -> None:
         """Run the stock removal of one device, but for its filters."""
         if self._running and (self.stopping or self._progress.cut_short):
-            self._progress.unsettled.discard(device)
+            self._leave_for_later([device])
             return
         began = self._clock()
         with (
@@ -199,12 +230,13 @@ class BatchRunner:
             skipped(self._loop.mgr, "delete_arp_spoofing_protection"),
             observed(self._loop.plugin_rpc, "update_device_down") as report,
         ):
-            # An extension that fails on the old link must not keep the new one unwired.
-            failed = stock({device}) and (report.error or not is_back)
+            wants_sync = stock({device})
+        # An extension that fails on the old link must not keep the new one unwired.
+        only_an_extension_failed = wants_sync and report.error is None
         if not self._is_unsettled(device):
             if report.error:
                 raise report.error
-        elif failed:
+        elif wants_sync and not (is_back and only_an_extension_failed):
             self._fail({device}, report.error, by_server=bool(report.error), began=began)
         elif is_back:
             self._backlog.done(device, Todo.REPORT_DOWN)
@@ -252,7 +284,7 @@ class BatchRunner:
         todo += wanted.difference(progress.batch)  # added by a subclass
         for start in range(0, len(todo), _GROUP):
             if self.stopping or progress.cut_short or (start and self._should_give_way()):
-                progress.unsettled.difference_update(todo[start:])
+                self._leave_for_later(todo[start:])
                 return
             yield todo[start : start + _GROUP]
 
@@ -269,9 +301,12 @@ class BatchRunner:
         self._progress.any_worked = True
         self._backlog.done(device, steps)
 
+    def _leave_for_later(self, devices: Iterable[Any]) -> None:
+        self._progress.unsettled.difference_update(devices)
+
     def _postpone(self, device: Any) -> None:
         if self._is_unsettled(device):
-            self._progress.unsettled.discard(device)
+            self._leave_for_later([device])
             self._backlog.postpone(device, DELETE_GRACE)
 
     def _fail(
@@ -299,7 +334,7 @@ class BatchRunner:
             self._loop.sg_agent.devices_to_refilter |= lost_refilters
             return False
         for device in lost_refilters:
-            self._backlog.add_update(device, Todo.REFILTER)
+            self._backlog.add_update(device, Todo.FILTER)
         self._backlog.split(lost_refilters)
         for failure in failures:
             if len(failure.devices) == 1 and not lost_refilters:
@@ -339,7 +374,7 @@ def _having(batch: Batch, step: Todo) -> set[Any]:
     return {device for device, todo in batch.items() if step in todo}
 
 
-def _as_scan(batch: Batch, scan: Mapping[str, Any]) -> DeviceInfo:
+def _as_device_info(batch: Batch, scan: Mapping[str, Any]) -> DeviceInfo:
     """Return `batch` in the form that `process_network_devices` takes, with `scan`'s other keys."""
     info = DeviceInfo(scan, added=_having(batch, Todo.ADD), updated=_having(batch, Todo.UPDATE))
     down = _having(batch, Todo.REPORT_DOWN)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from scanner.core.diff import DeviceInfo, diff_devices
 from scanner.core.prefixes import device_of
 from scanner.core.retry import Clock, RetryPolicy
+from scanner.core.text import describe
 from scanner.neutron import faults, heartbeat
 from scanner.neutron.activity import Activity
 from scanner.neutron.backlog import LONGEST_SERVER_WAIT, Backlog, Todo
@@ -38,14 +39,14 @@ class Daemon:
         self._ended = threading.Event()
         self._endpoint: object = None
         self._previous: Mapping[str, Any] | None = None
-        self._has_filters = False
+        self._firewall_is_new = True
         self._needs_sync = False
         self._outages = 0  # passes in a row that met one
 
     def run(self, policy: RetryPolicy) -> None:
         """Make passes until `stop`."""
         self._backlog.ledger.policy = policy
-        self._previous, self._has_filters, self._outages = None, False, 0
+        self._firewall_is_new, self._needs_sync, self._outages = True, True, 0
         if self._endpoint is not self._loop.rpc_callbacks:
             self._endpoint = self._loop.rpc_callbacks
             after_each_rpc(self._endpoint, self._on_rpc)
@@ -79,7 +80,7 @@ class Daemon:
             manager.delete_unreferenced_arp_protection(current)
         return diff_devices(previous, current, stamps, updated, sync)
 
-    def describe(self, configuration: dict[str, Any]) -> None:
+    def add_to_heartbeat(self, configuration: dict[str, Any]) -> None:
         """Put our part in the heartbeat, and warn if the loop is stuck."""
         if stuck := self._activity.stuck():
             LOG.warning("The agent's loop has been stuck %s", stuck)
@@ -87,18 +88,27 @@ class Daemon:
         counters = {} if scanner is None else vars(scanner.stats)
         heartbeat.update(configuration, self._backlog.ledger.parked(), stuck, counters)
 
-    def make_pass(self) -> float | None:
-        """Scan, and run one batch. Return the seconds until there is more to do, if ever."""
-        self._work(self._scan_into_backlog())
+    def make_pass(self) -> float:
+        """Scan, and run one batch. Return the seconds to sleep before the next pass."""
+        scan = self._scan_into_backlog()
+        if self._firewall_is_new:
+            self._set_first_filters(scan["current"])
+        self._run_batch(scan)
+        if waiting := self._backlog.take_filters():
+            try:
+                self.runner.set_filters(waiting)
+            except Exception as error:
+                LOG.warning("Cannot set all filters at once; each batch will: %s", describe(error))
         seconds = self._backlog.seconds_to_next()
-        if seconds != 0:
+        if seconds != 0 or not self._backlog.has_untried_work():
             self._loop.iter_num += 1  # the first sync is through, so the agent counts as started
-        return seconds
+        longest: float = self._loop.polling_interval
+        return longest if seconds is None else min(seconds, longest)
 
     def _pass_and_sleep(self) -> None:
         try:
-            if (seconds := self.make_pass()) != 0:
-                self._sleeper.sleep(min(self._loop.polling_interval, seconds or float("inf")))
+            if seconds := self.make_pass():
+                self._sleeper.sleep(seconds)
         except Exception:
             LOG.exception("Error in agent loop")
             self._note_outage()
@@ -123,21 +133,32 @@ class Daemon:
         self._previous = {**scan, "updated": set(), "removed": set()}
         return scan
 
-    def _work(self, scan: Mapping[str, Any]) -> None:
+    def _set_first_filters(self, devices: Iterable[Any]) -> None:
+        """Tell a new firewall driver of all devices at once.
+
+        Its first apply drops the rules of every port that it has not been told of.
+        So until this has worked for each device that has rules, nothing else may run.
+        """
+        self._activity.blocked_by("the first filters of the running ports")
+        try:
+            if devices:
+                self.runner.set_filters(dict.fromkeys(devices, Todo.ADD))
+        except Exception:
+            LOG.exception("Cannot set the filters of all devices; trying those that have rules")
+            if running := faults.having_old_rules(self._loop, devices):
+                self.runner.set_filters(dict.fromkeys(running, Todo.ADD))
+        self._activity.blocked_by(None)
+        self._firewall_is_new = False
+
+    def _run_batch(self, scan: Mapping[str, Any]) -> None:
         sg_agent, paused = self._loop.sg_agent, self._backlog.paused
-        if not self._has_filters and scan["current"]:
-            # A new firewall driver's first apply drops the rules of every port that it
-            # has not been told of. So it is told of all at once, before anything else.
-            with self._activity.doing("the filters of all devices"):
-                sg_agent.setup_port_filters(set(scan["current"]), set())
-        self._has_filters = True
         batch = self._backlog.take()
         refilter = sg_agent.firewall_refresh_needed() and not paused
         if batch or refilter:
             if not self.runner.run(batch, scan):
                 self._note_outage()
                 return
-            if refilter or Todo.UPDATE in batch.values():
+            if refilter or Todo.FILTER | Todo.UPDATE in batch.values():
                 self._sleeper.note_rpc_work(self._loop.polling_interval)
         if not self._needs_sync:
             self._outages = 0

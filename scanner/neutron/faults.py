@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from scanner.core.text import describe
@@ -43,6 +44,14 @@ def is_outage(loop: Any) -> bool:
         LOG.warning("The server or the firewall fails for any device: %s", describe(error))
         return True
     return False
+
+
+def having_old_rules(loop: Any, devices: Iterable[Any]) -> set[Any]:
+    """Return those of `devices` that iptables has rules for, as from before a restart."""
+    iptables = getattr(getattr(loop.sg_agent, "firewall", None), "iptables", None)
+    if iptables is None:
+        return set()
+    return set(" ".join(iptables.get_rules_for_table("filter")).split()).intersection(devices)
 
 
 def this_host() -> Any:

@@ -21,7 +21,11 @@ _LOG_DRIFT_AFTER = 1.0
 
 
 class LinkWatch:
-    """The one consumer of the manager's scanner. Without a scanner it knows only the stamps."""
+    """The one consumer of the manager's scanner. Without a scanner it knows only the stamps.
+
+    It says when to scan. What goes into the backlog is decided by the loop's
+    `scan_devices` alone, which asks the manager, as a subclass may override both.
+    """
 
     def __init__(
         self, loop: Any, update: Callable[[Any], None], clock: Clock = time.monotonic
@@ -45,7 +49,10 @@ class LinkWatch:
         return manager.device_scanner if isinstance(manager, ScannerManagerMixin) else None
 
     def read(self) -> bool:
-        """Take in the scanner's changes, and tell whether any since the last scan need one."""
+        """Take in the scanner's changes, and tell whether any since the last scan need one.
+
+        It also sets an admin-down port's link down again, and logs drift.
+        """
         if (scanner := self.scanner) is None:
             return False
         changes = scanner.scan_changes()
@@ -58,7 +65,7 @@ class LinkWatch:
             self.note_inactive(device)
         for device, link in changes.links.items():
             if device in self._admin_down:
-                self._keep_down(device, link)
+                self._set_down_again(device, link)
             elif link.up:
                 self._seen_up.add(device)
             self._check_for_drift(device, link)
@@ -84,15 +91,18 @@ class LinkWatch:
         due = [at for at, _ in self._drifts.copy().values()]
         return max(0.0, min(due) - self._clock()) if due else None
 
-    def going(self, devices: Collection[Any]) -> set[Any]:
-        """Return those of `devices` that the next scan may find gone or re-created."""
+    def take_going(self, devices: Collection[Any]) -> set[Any]:
+        """Return those of `devices` that the next scan may find gone or re-created.
+
+        One whose link has only gone down is returned once, and not at the next call.
+        """
         manager = self._loop.mgr
         stamps = manager.get_devices_modified_timestamps(set(devices))
         going = {device for device in devices if stamps.get(device) != self._stamps.get(device)}
         if unstamped := {device for device in devices if stamps.get(device, 0) is None}:
             going |= unstamped.difference(manager.get_all_devices())
         if (scanner := self.scanner) is not None:
-            # Perhaps half way through its deletion. If it only went down, it waits just once.
+            # A delete starts by setting the link down.
             links = scanner.links_now(self._seen_up.intersection(devices))
             went_down = {device for device, link in links.items() if not link.up}
             self._seen_up -= went_down
@@ -119,7 +129,7 @@ class LinkWatch:
         self._active.pop(device, None)
         self._drifts.pop(device, None)
 
-    def _keep_down(self, device: str, link: Link) -> None:
+    def _set_down_again(self, device: str, link: Link) -> None:
         """libvirt sets a tap up as its last step, which may come after we set it down."""
         if not link.up:
             return

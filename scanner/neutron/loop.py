@@ -71,7 +71,7 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         return super().process_network_devices(rest)
 
     def treat_devices_added_updated(self, devices: Collection[Any]) -> Any:
-        return self.__daemon.runner.set_up(devices, super().treat_devices_added_updated)
+        return self.__daemon.runner.fetch_and_wire(devices, super().treat_devices_added_updated)
 
     def _process_device_if_exists(self, device_details: Mapping[str, Any]) -> None:
         self.__daemon.runner.wire(device_details, super()._process_device_if_exists)
@@ -81,7 +81,7 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
 
     def _report_state(self) -> None:
         try:
-            self.__daemon.describe(self.agent_state["configurations"])
+            self.__daemon.add_to_heartbeat(self.agent_state["configurations"])
         except Exception:  # it would end the heartbeat for good
             LOG.exception("Cannot add the scanner's part to the heartbeat")
         super()._report_state()

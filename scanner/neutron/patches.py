@@ -15,10 +15,12 @@ For as long as the process lives:
 - `scanner.config.loading` reads oslo.log's `_options`, the only place that says
   which of its options are flags.
 
-For one call, with the two helpers below:
+For one call, with the helpers below:
 
 - `batch` observes `plug_interface` and the plugin's RPCs, since the stock loop
   drops their results and errors.
+- `batch` narrows the arguments of `setup_port_filters` to the devices whose
+  filters have not been set ahead of their batch.
 - `batch` skips `remove_devices_filter` and `delete_arp_spoofing_protection` in
   the stock `treat_devices_removed`, and calls them itself some seconds later.
 """
@@ -33,9 +35,10 @@ from typing import Any
 
 @dataclasses.dataclass
 class Call:
-    """How the last call to an observed method ended. Until there is one, it looks like success."""
+    """How the last call to an observed method ended."""
 
-    result: Any = True
+    happened: bool = False
+    result: Any = None
     error: Exception | None = None
 
 
@@ -44,6 +47,7 @@ def observed(owner: object, method: str) -> Iterator[Call]:
     real, call = getattr(owner, method), Call()
 
     def observer(*args: Any, **kwargs: Any) -> Any:
+        call.happened = True
         try:
             call.result = real(*args, **kwargs)
         except Exception as error:
@@ -51,16 +55,16 @@ def observed(owner: object, method: str) -> Iterator[Call]:
             raise
         return call.result
 
-    with _replaced(owner, method, observer):
+    with replaced(owner, method, observer):
         yield call
 
 
 def skipped(owner: object, method: str) -> contextlib.AbstractContextManager[None]:
-    return _replaced(owner, method, lambda *args, **kwargs: None)
+    return replaced(owner, method, lambda *args, **kwargs: None)
 
 
 @contextlib.contextmanager
-def _replaced(owner: object, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+def replaced(owner: object, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
     real = getattr(owner, method)
     inherited = method not in vars(owner) and hasattr(type(owner), method)
     setattr(owner, method, stand_in)

@@ -201,10 +201,13 @@ def test_a_burst_goes_in_few_bounded_batches_before_the_start_flag_is_cleared(ho
     for number in range(200):
         host.add_tap(f"tap{number}")
     world.hooks["up"] = lambda device: iterations.add(world.loop.iter_num)
+    process, sizes = world.loop.process_network_devices, []
+    world.loop.process_network_devices = lambda new: sizes.append(len(new["added"])) or process(new)
     world.thread.start()
 
     until(lambda: world.loop.iter_num)
-    assert [len(batch) for batch in world.batches] == [200, 8, 32, 64, 64, 32]
+    assert sizes == [8, 32, 64, 64, 32]
+    assert [len(devices) for devices in world.filtered if devices] == [200]
     assert iterations == {0}
 
 
@@ -380,6 +383,19 @@ class TestWithIptables:
             world.loop.stop()
 
         assert counts == [len(names)] * 24
+
+    def test_a_port_without_rules_whose_filters_fail_does_not_stop_a_restart(self, make_world):
+        for devices in (["tap0"], ["tapbad", "tap1"]):
+            world = make_world()
+            world.use_iptables()
+            world.fail("security groups", "tapbad")
+            for name in devices:
+                world.host.add_tap(name)
+            world.thread.start()
+            until(lambda world=world, last=devices[-1]: "up" in world.of(last))
+            world.loop.stop()
+
+        assert self.filtered() == {"tap0", "tap1"}
 
     def test_finding_whose_fault_it_was_leaves_the_firewall_whole(self, make_world):
         world = make_world()

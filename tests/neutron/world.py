@@ -41,7 +41,7 @@ class World:
     """The server, the firewall and the manager. `calls` has (what, device) in order."""
 
     def __init__(self, host, manager_bases=(ScannerManagerMixin,), interval=600):
-        self.host, self.calls, self.batches, self.admin_down = host, [], [], set()
+        self.host, self.calls, self.filtered, self.admin_down = host, [], [], set()
         self.hooks = collections.defaultdict(lambda: lambda device: None)
         self.devices_to_refilter = set()
         self.writer, self.barriers = Writer(), 0
@@ -103,6 +103,8 @@ class World:
         ]
 
     def security_group_info_for_devices(self, context, devices):
+        for device in devices:
+            self.hooks["security groups"](device)
         fields = {"fixed_ips": [], "mac_address": "fa:16:3e:00:00:01", "device_owner": "compute:x"}
         known = {d: {**fields, "device": d, "network_id": "net"} for d in devices if "tap" in d}
         return {"devices": known, "security_groups": {}, "sg_member_ips": {}}
@@ -122,7 +124,7 @@ class World:
 
     def setup_port_filters(self, new, updated):
         pending, self.devices_to_refilter = self.devices_to_refilter, set()
-        self.batches.append(new | updated)
+        self.filtered.append(new | updated)
         self.note("prepare", *new)
         self.note("refresh", *((updated | pending) - new))
 

@@ -142,8 +142,7 @@ class Agent(Parts):
         end = self.clock.now + seconds
         while self.clock.now < end:
             wait = self.daemon.make_pass()
-            if wait != 0:
-                self.clock.now = max(self.clock.now, min(self.clock.now + (wait or seconds), end))
+            self.clock.now = max(self.clock.now, min(self.clock.now + wait, end))
 
     def steps(self, device):
         return [step for step, other, _ in self.calls if other == device]

@@ -4,6 +4,7 @@ from scanner import DeviceInfo
 from scanner.core.retry import RetryPolicy
 from scanner.neutron.backlog import Backlog, Todo
 
+ADD = Todo.FILTER | Todo.ADD
 MANY = {f"old{number}" for number in range(600)}
 
 
@@ -28,7 +29,7 @@ def work(backlog):
 def test_a_step_stays_until_it_has_worked(backlog):
     scan(backlog, added=["a"])
 
-    assert backlog.take() == work(backlog) == {"a": Todo.ADD}
+    assert backlog.take() == work(backlog) == {"a": ADD}
     assert backlog.take() == {} and backlog.seconds_to_next() is None
 
 
@@ -82,6 +83,17 @@ def test_endless_fresh_work_does_not_starve_a_sync(backlog):
     assert taken == [0, 1, 2, 3, "old"]
 
 
+def test_fresh_work_that_passed_over_nothing_costs_no_later_work_its_turn(backlog):
+    for number in range(10):
+        scan(backlog, updated=[number])
+        work(backlog)
+    scan(backlog, updated=MANY)
+    work(backlog)
+    scan(backlog, added=["new"])
+
+    assert list(work(backlog)) == ["new"]
+
+
 def test_a_removal_is_reported_at_once_and_loses_its_filters_later(backlog, clock):
     scan(backlog, removed=["a"])
     assert work(backlog) == {"a": Todo.REPORT_DOWN}
@@ -100,7 +112,7 @@ def test_a_device_that_comes_back_keeps_its_filters_and_is_reported_down_once(ba
     scan(backlog, added=["a"])
 
     down = Todo.NOTHING if reported else Todo.REPORT_DOWN
-    assert work(backlog) == {"a": down | Todo.ADD | Todo.UPDATE}
+    assert work(backlog) == {"a": down | ADD | Todo.UPDATE}
     assert backlog.seconds_to_next() is None
 
 
@@ -108,14 +120,14 @@ def test_a_new_device_that_is_re_created_still_gets_its_filters(backlog):
     scan(backlog, added=["a"])
     scan(backlog, replugged=["a"])
 
-    assert Todo.ADD | Todo.REPORT_DOWN in backlog.take()["a"]
+    assert ADD | Todo.REPORT_DOWN in backlog.take()["a"]
 
 
 @pytest.mark.parametrize(("by_server", "waits"), [(False, [1, 2, 60, 60]), (True, [1, 2, 5, 5])])
 def test_a_failing_device_backs_off_and_is_parked(backlog, clock, by_server, waits):
     scan(backlog, added=["a"])
     for wait in waits:
-        assert backlog.take() == {"a": Todo.ADD}
+        assert backlog.take() == {"a": ADD}
         backlog.fail("a", "no luck", by_server)
 
         assert backlog.take() == {} and backlog.seconds_to_next() == wait

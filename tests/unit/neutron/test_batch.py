@@ -1,5 +1,8 @@
 """The batch runner, through the mixin. All times are those of a fake clock."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 
 from scanner import DeviceInfo
@@ -213,6 +216,64 @@ def test_one_ports_broken_filters_do_not_hold_up_a_security_group_change(agent):
 
     assert agent.steps("b") == ["filter"] and agent.steps("new")[-4:] == SET_UP
     assert list(agent.heartbeat()["scanner_parked"]) == ["a"]
+
+
+@pytest.mark.parametrize("kind", ["new", "updated"])
+def test_in_a_burst_no_filters_wait_for_the_wiring_of_more_than_one_batch(agent, clock, kind):
+    agent.create(*names(200))
+    if kind == "updated":
+        agent.run(100)
+        agent.calls.clear()
+        agent.updated_devices.update(names(200))
+    agent.run(100)
+    steps = [step for step, *_ in agent.calls]
+
+    assert all(agent.steps(device) == SET_UP for device in names(200))
+    assert steps[: len(steps) - steps[::-1].index("filter")].count("up") == 8
+
+
+def test_a_re_created_device_whose_down_report_always_fails_is_wired_all_the_same(agent):
+    agent.fail("down")
+    agent.create("a")
+    agent.run(5)
+
+    assert agent.steps("a") == DOWN * 2 + SET_UP
+
+
+def test_a_dozen_updates_go_before_the_retries_of_failing_ports(agent, clock):
+    agent.create(*names(52))
+    agent.fail("up", names(40))
+    agent.run(30)
+    since = clock.now
+    agent.updated_devices.update(names(52)[40:])
+    agent.run(5)
+
+    assert all(0 < agent.times("up", device)[-1] - since < 5 for device in names(52)[40:])
+
+
+def test_the_agent_counts_as_started_though_some_retry_is_always_due(clock):
+    agent = Agent(clock)
+    agent.create(*names(100))
+    agent.fail("up", names(40))
+    agent.run(120)
+
+    assert agent.loop.iter_num > 0
+
+
+@pytest.mark.parametrize("has_rules", [False, True])
+def test_broken_filters_at_the_start_hold_up_others_only_if_rules_would_be_lost(agent, has_rules):
+    agent = Agent(agent.clock)
+    rules = ["-A chain --physdev-in good -j x", "-A chain --physdev-in bad -j x" * has_rules]
+    agent.firewall = mock.Mock(**{"iptables.get_rules_for_table.return_value": rules})
+    agent.create("good", "bad")
+    agent.fail("filter", ["bad"])
+    for _ in range(20):
+        with contextlib.suppress(RuntimeError):
+            agent.run(2)
+        agent.clock.now += 2
+
+    assert ("up" in agent.steps("good")) != has_rules
+    assert ("first filters" in str(agent.heartbeat()["scanner_stuck"])) == has_rules
 
 
 def test_a_stop_ends_the_batch_after_the_current_device(agent):
