@@ -13,7 +13,7 @@ import time
 from benchmarks import measure
 from scanner.netlink import namespace
 from tests.functional.host import Neighbour
-from tests.neutron.stack import LOCAL_IP, running
+from tests.neutron.stack import L2POPULATION, LOCAL_IP, running
 from tests.neutron.vm import Vm
 
 OTHER_IP = "198.51.100.2"
@@ -62,7 +62,7 @@ def silence(stack, vm, sender, frame, away):
 def main():
     with (
         measure.scratch() as folder,
-        running(folder, settings="") as stack,
+        running(folder, settings=L2POPULATION) as stack,
         contextlib.closing(Neighbour("other")) as other,
     ):
         start_other_host(stack, other)

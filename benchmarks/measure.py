@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from scanner.cli.poller import Poller
+from scanner.cli.demo.poller import Poller
 from scanner.cli.terminal import table
 from tests.functional.host import Host, unmount
 

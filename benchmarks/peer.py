@@ -49,16 +49,33 @@ def poll(listing):
         time.sleep(max(0, start + POLL_SECONDS - time.monotonic()))
 
 
-def our_changes():
+def our_for():
     from scanner import DeviceScanner
 
     start = time.perf_counter()
     devices = DeviceScanner()
-    devices.scan_changes()
+    loop = iter(devices)
+    next(loop)
     ready(start, devices.scan_changes)
-    while devices.wait():
-        news = devices.scan_changes()
-        report(news.removed | news.replugged, news.added | news.replugged)
+    for changes in loop:
+        report(changes.removed | changes.replugged, changes.added | changes.replugged)
+
+
+def our_async_for():
+    import asyncio
+
+    from scanner import DeviceScanner
+
+    async def follow():
+        start = time.perf_counter()
+        devices = DeviceScanner()
+        loop = devices.__aiter__()
+        await loop.__anext__()
+        ready(start, devices.scan_changes)
+        async for changes in loop:
+            report(changes.removed | changes.replugged, changes.added | changes.replugged)
+
+    asyncio.run(follow())
 
 
 def ours():

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import math
 import os
 import signal
@@ -15,7 +16,7 @@ from benchmarks import chart, measure
 from benchmarks.measure import host_with, ms
 from tests.helpers import ROOT
 
-OURS = {"ours": "our scan_devices", "our_changes": "our scan_changes"}
+OURS = {"ours": "our scan_devices", "our_for": "our for loop", "our_async_for": "our async for"}
 PYTHON_PEERS = {
     "sysfs": "sysfs scan",
     "iproute": "IPRoute polling",
@@ -130,6 +131,7 @@ def main():
 
     for ours, title in OURS.items():
         measure.show_targets(title, [*losses(results, ours), *growth(results, ours)])
+    measure.show_targets("The loops, over pyudev", list(loops(results)))
     measure.show_targets("Waking", list(waking(results)))
     drawn = {PEERS[name]: got for name, got in results[1000].items() if name not in WAKES}
     panels = {"scan": "Cost of a scan", "median": "From a new tap to its report"}
@@ -153,6 +155,14 @@ def growth(results, ours):
             ratio = results[large][ours][key] / results[small][ours][key]
             what = f"{COLUMNS[key][0]}, {large:,} over {small:,}"
             yield what, f"{ratio:.1f} times", "12", ratio <= 12
+
+
+def loops(results):
+    for size, ours, (key, most) in itertools.product(
+        SIZES[1:], ("our_for", "our_async_for"), [("median", 1.25), ("storm", 1)]
+    ):
+        ratio = results[size][ours][key] / results[size]["udev"][key]
+        yield f"{OURS[ours]} at {size:,}: {COLUMNS[key][0]}", f"{ratio:.2f}", most, ratio <= most
 
 
 def waking(results):

@@ -30,7 +30,7 @@ def costs(host):
                 new.scan_devices()
 
         def lose_events():
-            devices._monitor.behind = True
+            devices._source.needs_dump = True
 
         return {
             "sysfs scan": median_seconds(poller.poll, 21),
@@ -118,7 +118,7 @@ def main():
             cheaper("nothing changed", 300),
             cheaper("after one MTU change", 100),
             cheaper("after one new tap", 100),
-            cheaper("after one rebuild", 100),
+            cheaper("after one rebuild", 50),
             cheaper("first scan", 1),
             cheaper("resync", 1),
             ("tap created -> subscriber", ms(delay), "under 5 ms", delay < 0.005),

@@ -1,30 +1,33 @@
-"""`DeviceScanner`: the diff, the tracker and netlink behind one object."""
+"""`DeviceScanner`: the library's front door."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import logging
+import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 from scanner.core import scans
 from scanner.core.diff import DeviceInfo
-from scanner.core.errors import ConfigError, ScannerError
-from scanner.core.link import Link, name_to_bytes
-from scanner.core.prefixes import check_prefixes
+from scanner.core.errors import ClosedError, ConfigError, KernelError, ScannerError
+from scanner.core.link import Link
 from scanner.core.scans import Changes
+from scanner.core.scope import Scope
+from scanner.core.text import describe
 from scanner.core.tracker import SteadyTracker, Tracker
-from scanner.netlink.monitor import Monitor, Stats
+from scanner.netlink.monitor import InMemory, LinkSource, Monitor, Stats
 from scanner.netlink.namespace import Netns
-from scanner.wakeup import Bell, Deadline, unpatched, wait_readable
+from scanner.netlink.waker import Waker
+from scanner.wakeup import Deadline, wait_readable
 
 LOG = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 MAX_RECEIVE_BUFFER = 2**30 - 1  # the kernel doubles it into a C int
+_FOR_EVER = Deadline(None)
 
 
 class DeviceScanner:
@@ -34,7 +37,9 @@ class DeviceScanner:
     :param key: "name" or "mac": what a device is called.
     :param netns: the name or path of a network namespace; None is the caller's.
     :param receive_buffer: the socket's buffer in bytes; None asks for 16 MiB.
-    :param background: read on a thread, so that a busy caller loses no events.
+    :param background: read on a thread, so that a busy caller seldom overflows the buffer.
+    :param kinds: take only links of these kinds, such as "tun" or "veth".
+    :param also_report: "carrier" or "mac", to have a change of those in `changed` too.
 
     Any thread may call any method, but one consumer scans.
     """
@@ -44,43 +49,23 @@ class DeviceScanner:
     def __init__(
         self,
         prefixes: Iterable[str] | None = ("tap",),
-        key: str = "name",
-        netns: Netns = None,
+        key: Literal["name", "mac"] = "name",
+        netns: Netns | InMemory = None,
         receive_buffer: int | None = None,
         background: bool = False,
+        *,
+        kinds: Iterable[str] | None = None,
+        also_report: Iterable[Literal["carrier", "mac"]] = (),
     ) -> None:
-        names = check_prefixes(prefixes)
-        if key not in ("name", "mac"):
-            raise ConfigError(f'key must be "name" or "mac", not {key!r}')
-        if receive_buffer is not None and not (
-            isinstance(receive_buffer, int) and 0 < receive_buffer <= MAX_RECEIVE_BUFFER
-        ):
-            raise ConfigError(
-                f"receive_buffer must be 1 to {MAX_RECEIVE_BUFFER} bytes, not {receive_buffer!r}"
-            )
+        self._scope = Scope(prefixes, kinds)
+        extra_fields = [also_report] if isinstance(also_report, str) else list(also_report)
+        _check_arguments(key, receive_buffer, extra_fields)
         self._by_mac = key == "mac"
-        self._tracker = self._mac_tracker(key) if self._by_mac else Tracker(key)
-        encoded = None if names is None else tuple(map(name_to_bytes, names))
-        self._monitor = Monitor(self._tracker, encoded, netns, receive_buffer)
-        self._lock = threading.RLock()  # re-entrant, so a signal handler may mark or close
-        self._reading = False
-        self._sleeper = threading.Lock()  # eventlet allows one waiter on a descriptor
+        self._tracker = (self._mac_tracker if self._by_mac else Tracker)(key, extra_fields)
+        self._netns, self._receive_buffer, self._background = netns, receive_buffer, background
+        self._stats = Stats(events=0, overflows=0, resyncs=0, interrupted_dumps=0)
         self._marks: set[str] = set()
-        self._users = 0
-        self._listeners = 0  # calls of wait() in progress, and one for good after fileno()
-        self._closed = False
-        self._ringing = False
-        self._news = Bell()
-        self._closing = Bell()
-        self._epoll: Any = None
-        self._fds = [self._news.fileno()]
-        self._reader = None
-        if background:
-            self._users += 1
-            self._reader = threading.Thread(target=self._read, name="l2-scanner", daemon=True)
-            self._reader.start()
-        else:
-            self._fds.append(self._monitor.fileno())
+        self._open()
 
     def __enter__(self) -> DeviceScanner:
         return self
@@ -88,20 +73,35 @@ class DeviceScanner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __iter__(self) -> Iterator[Changes]:
+        """Yield what is there, and then each change, until the scanner is closed."""
+        changes = self._changes_unless_closed(all_as_added=True)
+        while changes is not None:
+            yield changes
+            changes = self._next_changes()
+
+    def __aiter__(self) -> AsyncIterator[Changes]:
+        """The same for `async for`. A task that is cancelled loses no change."""
+        return _AsyncChanges(self)
+
     @property
     def stats(self) -> Stats:
         """Counters: `events`, `overflows`, `resyncs` and `interrupted_dumps`."""
-        return self._monitor.stats
+        return self._stats
 
     def scan_devices(
         self, previous: Mapping[str, Any] | None = None, sync: bool = False
     ) -> DeviceInfo:
         """Return the changes since `previous`, up to the instant of this call."""
-        return self._fresh(lambda: self._scan(scans.whole, previous, sync))
+        with self._up_to_date():
+            marks = self._marks.copy()  # a signal handler may add to them meanwhile
+            info = scans.whole(self._tracker, marks, previous, sync)
+            self._end_scan(marks)
+            return info
 
     def scan_changes(self) -> Changes:
-        """Return only the news since the last scan, at a cost that does not grow with the host."""
-        return self._fresh(lambda: self._scan(scans.changes))
+        """Return only the changes since the last scan. The cost does not grow with the host."""
+        return self._scan_changes(all_as_added=False)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Return True once the next scan has something to report.
@@ -109,149 +109,184 @@ class DeviceScanner:
         Returns False at the timeout, or if the scanner is closed meanwhile.
         """
         deadline = Deadline(timeout)
-        with self._lock:
-            self._require_open()
-            self._users += 1
-            self._listeners += 1
-        try:
+        self._require_open()
+        with contextlib.suppress(ClosedError):
             while True:
-                with self._lock:
-                    if self._closed:
-                        return False
-                    self._caught_up(lambda: None)
-                    if self._ring_if_news(awake=1):
+                with self._up_to_date():
+                    if self._has_changes():
                         return True
-                left = deadline.left()
-                if left == 0:
-                    return False
-                if self._sleeper.acquire(timeout=-1 if left is None else left):
-                    try:
-                        wait_readable(self._fds, deadline.left())
-                    finally:
-                        self._sleeper.release()
-        finally:
-            with self._lock:
-                self._listeners -= 1
-                self._leave()
+                if deadline.left() == 0:
+                    break
+                self._sleep(deadline)
+        return False
 
     def fileno(self) -> int:
         """Return a descriptor that is readable whenever `wait(0)` would be true.
 
         It may be readable for a link out of scope too; `wait(0)` or a scan quiets it.
         """
-        with self._lock:
+        self._follow_fork()
+        with self._lock, _as_kernel_error():
             self._require_open()
-            if self._epoll is None:
-                select = unpatched("select")
-                self._epoll = select.epoll()
-                # The socket is here even beside a reader, which may not have run yet.
-                for source in (self._news, self._monitor):
-                    self._epoll.register(source.fileno(), select.EPOLLIN)
-                self._listeners += 1
-                self._ring_if_news()
-            return int(self._epoll.fileno())
+            return self._waker.fileno()
 
     def mark_updated(self, *devices: str) -> None:
         """Put those of `devices` that exist in the next scan's `updated`."""
         for device in devices:
             if not isinstance(device, str):
                 raise TypeError(f"a device is a string, not {device!r}; unpack several with *")
+        self._follow_fork()
         with self._lock:
             self._require_open()
-            self._marks.update(map(self._spelling, devices))
-            self._ring_if_news()
+            self._marks.update(map(self._normalize, devices))
+            self._waker.update()
 
     def get_all_devices(self) -> set[str]:
         """Return the devices that exist now."""
-        return self._fresh(self._tracker.current.copy)
+        with self._up_to_date():
+            return self._tracker.current.copy()
 
     def get_devices_modified_timestamps(self, devices: Iterable[str]) -> dict[str, int | None]:
         """Return the stamp of each of `devices`; None for one that does not exist."""
         devices = [devices] if isinstance(devices, str) else list(devices)
-        stamps = self._tracker.stamps
-        return self._fresh(lambda: {d: stamps.get(self._spelling(d)) for d in devices})
+        with self._up_to_date():
+            return {device: self._tracker.stamps.get(self._normalize(device)) for device in devices}
+
+    def is_stale(self) -> bool:
+        """Tell whether `netns` was deleted or made again. This scanner stays on the old one."""
+        return self._source.is_stale()
 
     def close(self) -> None:
-        """Wake any waiter and free the sockets. Closing twice is harmless."""
+        """End every wait and loop, and free the sockets. Closing twice is harmless."""
+        if self._waker.pid != os.getpid():
+            self._waker.hand_over(None)
+            return
         with self._lock:
-            if self._closed:
+            if self._waker.closed:
                 return
-            self._closed = True
-            self._users += 1
-            self._news.ring()
-            self._closing.ring()
+            self._waker.enter()
+            self._waker.close()
+            self._waker.leave()
         if self._reader is not None:
             # A signal handler may hold its lock, or run in eventlet's hub, which cannot wait.
             with contextlib.suppress(AssertionError, RuntimeError):
                 self._reader.join(timeout=1)
-        with self._lock:
-            self._leave()
 
-    def _spelling(self, device: str) -> str:
-        return device.lower() if self._by_mac else device
+    def _open(self) -> None:
+        """Open all that cannot be shared with another process."""
+        tracker, scope, stats, netns = self._tracker, self._scope, self._stats, self._netns
+        with _as_kernel_error(), contextlib.ExitStack() as undo:
+            if isinstance(netns, InMemory):
+                self._source: LinkSource = netns.open_source(tracker, scope, stats)
+            else:
+                self._source = Monitor(tracker, scope, stats, netns, self._receive_buffer)
+            for sock in self._source.sockets:
+                undo.callback(sock.close)
+            self._waker = Waker(self._source, self._has_changes, self._background)
+            undo.pop_all()
+        self._lock = threading.RLock()  # re-entrant, so that a signal handler may mark or close
+        self._reading = False
+        self._reader = None
+        if self._background:
+            self._waker.enter()
+            self._reader = threading.Thread(target=self._read, name="l2-scanner", daemon=True)
+            self._reader.start()
 
-    def _fresh(self, action: Callable[[], T]) -> T:
-        """Catch up with the kernel, then run `action` under the lock."""
-        with self._lock:
+    def _follow_fork(self) -> None:
+        """In a forked child, stop sharing the parent's sockets. The new ones start with a dump."""
+        inherited = self._waker
+        if inherited.pid != os.getpid():
             self._require_open()
-            self._users += 1
+            self._stats.resyncs += 1
+            self._open()
+            inherited.hand_over(self._waker)
+
+    @contextlib.contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        """Hold the lock, with the tracker equal to the kernel."""
+        self._follow_fork()
+        with self._lock:
+            if self._reading:  # the interrupted call would put old messages on top of new ones
+                raise ScannerError("a signal handler may call only mark_updated and close")
+            self._waker.enter()
             try:
-                return self._caught_up(action)
+                self._reading = True
+                self._require_open()
+                self._source.read()
+                yield
             finally:
-                if self._listeners:
-                    self._ring_if_news()
-                self._leave()
+                self._reading = False
+                self._waker.update()
+                self._waker.leave()
 
-    def _caught_up(self, action: Callable[[], T]) -> T:
-        if self._reading:  # the interrupted call would put old messages on top of new ones
-            raise ScannerError("a signal handler may call only mark_updated and close")
+    @contextlib.contextmanager
+    def _sleeping(self) -> Iterator[Waker]:
+        """Keep the descriptors open and true, without the lock."""
+        self._follow_fork()
+        waker = self._waker
+        with self._lock:
+            waker.enter(to_sleep=True)
+            waker.update()
         try:
-            self._reading = True
-            self._monitor.catch_up()
-            return action()
+            self._require_open()
+            yield waker
         finally:
-            self._reading = False
+            with self._lock:
+                waker.leave(to_sleep=True)
 
-    def _scan(self, take: Callable[..., T], *args: Any) -> T:
-        marks = self._marks.copy()  # a signal handler may add to them meanwhile
-        scan = take(self._tracker, marks, *args)
+    def _sleep(self, deadline: Deadline) -> None:
+        with self._sleeping() as waker:
+            waker.sleep(deadline)
+
+    def _scan_changes(self, all_as_added: bool) -> Changes:
+        with self._up_to_date():
+            marks = self._marks.copy()
+            changes = scans.changes(self._tracker, marks, all_as_added)
+            self._end_scan(marks)
+            return changes
+
+    def _end_scan(self, marks: set[str]) -> None:
         self._marks -= marks
         self._tracker.mark_scanned()
-        return scan
 
-    def _ring_if_news(self, awake: int = 0) -> bool:
-        """Tell whether there is news. The bell costs system calls, so it rings only if heard."""
-        while True:  # a signal handler may mark or close at any point in here
-            news = self._tracker.has_news() or not self._tracker.current.isdisjoint(self._marks)
-            ring = (news and self._listeners > awake) or self._monitor.behind or self._closed
-            if ring == self._ringing:
-                return news
-            (self._news.ring if ring else self._news.clear)()
-            self._ringing = ring
+    def _changes_unless_closed(self, all_as_added: bool) -> Changes | None:
+        try:
+            return self._scan_changes(all_as_added)
+        except ClosedError:
+            return None
+
+    def _next_changes(self) -> Changes | None:
+        with contextlib.suppress(ClosedError):
+            while True:
+                self._sleep(_FOR_EVER)
+                if changes := self.scan_changes():
+                    return changes
+        return None
+
+    def _has_changes(self) -> bool:
+        return self._tracker.has_changes() or not self._tracker.current.isdisjoint(self._marks)
+
+    def _normalize(self, device: str) -> str:
+        return device.lower() if self._by_mac else device
 
     def _require_open(self) -> None:
-        if self._closed:
-            raise ScannerError("the scanner is closed")
-
-    def _leave(self) -> None:
-        # The last one out closes, so no thread sleeps on a reused descriptor.
-        self._users -= 1
-        if self._closed and not self._users:
-            for resource in (self._monitor, self._news, self._closing, self._epoll):
-                if resource is not None:
-                    resource.close()
+        if self._waker.closed:
+            raise ClosedError("the scanner is closed")
 
     def _read(self) -> None:
-        while not self._closed:
-            wait_readable([self._monitor.fileno(), self._closing.fileno()], None)
+        """The background thread."""
+        waker, messages = self._waker, self._source.sockets[0].fileno()
+        while not waker.closed:
+            wait_readable([messages], None)
             try:
-                self._fresh(lambda: None)
+                with self._up_to_date():
+                    pass
             except Exception:
-                if not self._closed:
+                if not waker.closed:
                     LOG.exception("Cannot read link changes; trying again")
-                    wait_readable([self._closing.fileno()], 1)
+                    time.sleep(0.5)
         with self._lock:
-            self._leave()
+            waker.leave()
 
 
 class LoopScanner(DeviceScanner):
@@ -269,7 +304,72 @@ class LoopScanner(DeviceScanner):
 
     def links_now(self, devices: Iterable[str] | None = None) -> dict[str, Link]:
         """Return the links of `devices` or of all, taking nothing from the next scan."""
-        links = self._tracker.links
-        if devices is None:
-            return self._fresh(links.copy)
-        return self._fresh(lambda: {d: links[d] for d in devices if d in links})
+        with self._up_to_date():
+            links = self._tracker.links
+            return links.copy() if devices is None else {d: links[d] for d in devices if d in links}
+
+    def can_see(self, name: str) -> bool:
+        return self._scope.takes_name(name.encode())
+
+
+class _AsyncChanges:
+    """Not a generator, since one cancelled step would end that for good."""
+
+    def __init__(self, scanner: DeviceScanner) -> None:
+        self._scanner = scanner
+        self._started = False
+
+    def __aiter__(self) -> _AsyncChanges:
+        return self
+
+    async def __anext__(self) -> Changes:
+        # Nothing is awaited between a scan and its return, so a cancellation cannot lose it.
+        with contextlib.suppress(ClosedError):
+            if not self._started:
+                self._started = True
+                return self._scanner._scan_changes(all_as_added=True)
+            while True:
+                with self._scanner._sleeping():
+                    await _readable(self._scanner.fileno())
+                if changes := self._scanner.scan_changes():
+                    return changes
+        raise StopAsyncIteration
+
+
+async def _readable(fd: int) -> None:
+    import asyncio  # here, as it is slow to load and its caller has loaded it
+
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_reader(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(fd)
+
+
+@contextlib.contextmanager
+def _as_kernel_error() -> Iterator[None]:
+    try:
+        yield
+    except ScannerError:
+        raise
+    except OSError as error:
+        hint = (
+            "; each takes up to four, so raise `ulimit -n`" if error.errno == errno.EMFILE else ""
+        )
+        raise KernelError(error.errno, f"cannot open a scanner: {describe(error)}{hint}") from None
+
+
+def _check_arguments(key: str, receive_buffer: int | None, also_report: list[Any]) -> None:
+    if key not in ("name", "mac"):
+        raise ConfigError(f'key must be "name" or "mac", not {key!r}')
+    if receive_buffer is not None and not (
+        isinstance(receive_buffer, int) and 0 < receive_buffer <= MAX_RECEIVE_BUFFER
+    ):
+        raise ConfigError(
+            f"receive_buffer must be 1 to {MAX_RECEIVE_BUFFER} bytes, not {receive_buffer!r}"
+        )
+    for field in also_report:
+        if field not in ("carrier", "mac"):
+            raise ConfigError(f'also_report takes "carrier" and "mac", not {field!r}')

@@ -64,14 +64,16 @@ class HotplugReconciler:
         policy = RetryPolicy(max_attempts, retry_delay, cooldown)
         self._ledger: RetryLedger[tuple[str, str]] = RetryLedger(policy, clock)
         self._under_way: dict[tuple[str, str], float] = {}  # job -> deadline
-        self._on_trial: dict[tuple[str, str], float] = {}  # done, but it may not last
+        self._must_last_until: dict[tuple[str, str], float] = {}  # done, but it may not last
         self._last_found: set[str] = set()
 
     def reconcile(self, expected: Iterable[str]) -> Progress:
         """Make the calls that are due, at most one for each MAC, and return at once."""
         wanted = _macs([expected] if isinstance(expected, str) else expected)
-        if self._read() and [job for job in self._jobs(wanted) if self._advance(job)]:
-            self._read()  # a call may have worked on the spot
+        if self._read():
+            called = [job for job in self._jobs(wanted) if self._advance(job)]
+            if called:
+                self._read()  # a call may have worked on the spot
         jobs = self._jobs(wanted)
         # A call that is no longer wanted may still take effect, and need undoing.
         waits = [self._wait_for(job) for job in {*jobs, *self._under_way}]
@@ -81,7 +83,9 @@ class HotplugReconciler:
             missing=wanted - self._last_found,
             extra=self._last_found - wanted,
             failed={
-                j[1]: why for j, why in self._ledger.parked().items() if j not in self._on_trial
+                j[1]: why
+                for j, why in self._ledger.parked().items()
+                if j not in self._must_last_until
             },
             next_in=min(waits, default=None),
         )
@@ -109,18 +113,20 @@ class HotplugReconciler:
         jobs = [("detach", mac) for mac in sorted(self._last_found - wanted)]
         jobs += [("attach", mac) for mac in sorted(wanted - self._last_found)]
         now = self._clock()
-        for job in {*self._ledger.failures, *self._under_way, *self._on_trial}:
+        for job in {*self._ledger.failures, *self._under_way, *self._must_last_until}:
             verb, mac = job
             if job in jobs:
-                if self._on_trial.pop(job, now) > now:
+                if self._must_last_until.pop(job, now) > now:
                     self._fail(job, "the device " + ("went" if verb == "attach" else "came back"))
             elif verb != _READING:
                 done = (mac in self._last_found) == (verb == "attach")
                 if (done or self._under_way.get(job, now) <= now) and job in self._under_way:
                     del self._under_way[job]
-                    self._on_trial[job] = now + self._appear_timeout
-                if (mac in wanted) != (verb == "attach") or self._on_trial.get(job, now) <= now:
-                    self._on_trial.pop(job, None)
+                    self._must_last_until[job] = now + self._appear_timeout
+                if (mac in wanted) != (verb == "attach") or self._must_last_until.get(
+                    job, now
+                ) <= now:
+                    self._must_last_until.pop(job, None)
                     self._ledger.forget(job)
         return jobs
 

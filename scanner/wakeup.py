@@ -47,29 +47,31 @@ class Deadline:
         return max(0.0, min(self._end - time.monotonic(), 1e9))
 
 
-class Bell:
-    """A descriptor that is readable from `ring` until `clear`.
+class WakeupFd:
+    """Like `threading.Event`, but a descriptor: it is readable from `set` until `clear`.
 
-    It takes no lock, so any thread or signal handler may ring it.
+    It takes no lock, so any thread or signal handler may set it.
     """
 
     def __init__(self) -> None:
-        # Eventlet leaves _socket alone, so these calls never yield.
-        self._out, self._in = _socket.socketpair()
-        self._out.setblocking(False)
-        self._in.setblocking(False)
+        # A socket that is connected to itself takes one descriptor, where a pipe takes
+        # two. Eventlet leaves _socket alone, so these calls never yield.
+        self.socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        self.socket.setblocking(False)
+        self.socket.bind("")
+        self.socket.connect(self.socket.getsockname())
 
     def fileno(self) -> int:
-        return self._out.fileno()
+        return self.socket.fileno()
 
-    def ring(self) -> None:
-        with contextlib.suppress(OSError):  # already ringing, or closed
-            self._in.send(b"\0")
+    def set(self) -> None:
+        with contextlib.suppress(OSError):  # already set, or closed
+            self.socket.send(b"\0")
 
     def clear(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._out.recv(65536)
+        with contextlib.suppress(OSError):  # empty now, or closed
+            while True:
+                self.socket.recv(1)
 
     def close(self) -> None:
-        self._in.close()
-        self._out.close()
+        self.socket.close()

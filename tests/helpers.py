@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import signal
+import sys
 import threading
 import time
 import uuid
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from scanner import ScannerError
 from scanner.agent import Port
 from scanner.notify import Event
 
@@ -82,3 +84,28 @@ def signalled(handler, when):
     finally:
         sender.join()
         signal.signal(signal.SIGUSR1, old)
+
+
+class AsleepError(Exception):
+    pass
+
+
+def interrupted(call, line, handler, modules="scanner."):
+    """Run `handler` before that line of `call`. Return the result, and whether it got so far."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        in_scanner = frame.f_globals["__name__"].startswith(modules)
+        if in_scanner and event == "line" and next(lines) == line:
+            handler()
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        result = call()
+    except (AsleepError, ScannerError) as error:
+        result = error
+    finally:
+        sys.settrace(before)
+    return result, next(lines) > line

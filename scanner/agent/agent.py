@@ -13,23 +13,25 @@ from typing import Any
 
 from scanner.agent.bindings import Bindings
 from scanner.agent.control import ControlServer, Message
-from scanner.agent.delivery import Delivery, Subscriber
+from scanner.agent.journal.delivery import Delivery, Subscriber
+from scanner.agent.journal.publisher import Publisher
+from scanner.agent.journal.store import Store
 from scanner.agent.loop import Loop
-from scanner.agent.port import BRIDGE_PREFIX, Port
-from scanner.agent.portsfile import Follower, PortsFile
-from scanner.agent.publisher import Publisher
+from scanner.agent.port import Port
+from scanner.agent.portsfile import PortsFile, PortsFileWatcher
 from scanner.agent.reconciler import Reconciler
 from scanner.agent.status import port_rows
-from scanner.agent.store import Store
 from scanner.agent.wiring import BridgeWiring, Wiring
 from scanner.core.diff import DeviceInfo
 from scanner.core.errors import ConfigError, ScannerError
-from scanner.core.prefixes import DEVICE_PREFIX, check_covers_ports, check_prefixes
+from scanner.core.ports import BRIDGE_PREFIX, DEVICE_PREFIX
 from scanner.core.retry import RetryPolicy, check_seconds
+from scanner.core.scope import check_covers_ports, check_prefixes
 from scanner.core.text import printable
 from scanner.core.timings import ATTACH_GRACE
 from scanner.devices import LoopScanner
 from scanner.netlink.channel import ifindex_space
+from scanner.netlink.monitor import InMemory
 from scanner.netlink.namespace import Netns
 from scanner.notify.event import Event, Sink
 from scanner.wakeup import Deadline
@@ -45,7 +47,7 @@ class Agent:
         Otherwise a `PortsFile`, or the ports that are bound to begin with.
     :param wiring: what to do to links; the default is `BridgeWiring`.
     :param state_file: the SQLite file that carries the agent across restarts.
-    :param on_scan: called on the loop's thread with each scan that has news.
+    :param on_scan: called on the loop's thread with each scan that has changes.
 
     The other arguments are those of `DeviceScanner` and of `tune`. Any thread
     may call any method. An agent runs once.
@@ -55,7 +57,7 @@ class Agent:
         self,
         *,
         prefixes: Iterable[str] | None = (DEVICE_PREFIX,),
-        netns: Netns = None,
+        netns: Netns | InMemory = None,
         receive_buffer: int | None = None,
         ports: PortsFile | Iterable[Port] | None = None,
         wiring: Wiring | None = None,
@@ -65,10 +67,13 @@ class Agent:
         retry_delay: float = RetryPolicy.retry_delay,
         cooldown: float = RetryPolicy.cooldown,
         on_scan: Callable[[DeviceInfo], object] | None = None,
+        kinds: Iterable[str] | None = None,
     ) -> None:
         names, managed = check_prefixes(prefixes), ports is not None
         if wiring is not None and not managed:
             raise ConfigError("wiring needs ports; pass ports=[] to bind them later")
+        if managed and kinds is not None:
+            raise ConfigError("kinds is for an agent that only observes; a port names its device")
         if managed:
             check_covers_ports(names)
             names = names and (*names, BRIDGE_PREFIX)
@@ -78,31 +83,41 @@ class Agent:
         self._finished = threading.Event()
         self._once = threading.Lock()
         self._closed = False
-        self._freeing = threading.Lock()
+        self._closing_on: set[int] = set()  # threads
+        self._freeing = threading.RLock()
         with contextlib.ExitStack() as parts:
 
             def own(part: Any) -> Any:
                 parts.callback(part.close)
                 return part
 
-            self._devices: LoopScanner = own(LoopScanner(names, "name", netns, receive_buffer))
-            self._netns, self._space = netns, ifindex_space(netns)
-            store: Store = own(Store(path, self._space))
+            self._devices: LoopScanner = own(
+                LoopScanner(names, "name", netns, receive_buffer, kinds=kinds)
+            )
+            self._netns = netns
+            space = (
+                f"in memory {id(netns)}" if isinstance(netns, InMemory) else ifindex_space(netns)
+            )
+            store: Store = own(Store(path, space))
             self._store = store
             self._delivery: Delivery = own(Delivery(store))
             self._publisher = Publisher(store, self._delivery, self._catch_up)
             self.waiter = self._publisher.waiter
             self._bindings = Bindings(managed, store.states)
-            if wiring is None:
-                wiring = own(BridgeWiring(netns)) if managed else Wiring()
+            if not managed:
+                wiring = Wiring()
+            elif wiring is None:
+                if isinstance(netns, InMemory):
+                    raise ConfigError("links in memory cannot be bridged; pass your own wiring")
+                wiring = own(BridgeWiring(netns))
             self._reconciler = Reconciler(self._devices, self._bindings, wiring, store)
             self._loop: Loop = own(
                 Loop(
                     self._devices, self._bindings, self._reconciler, self._publisher.commit, on_scan
                 )
             )
-            self._file: Follower = own(
-                Follower(self._replace_ports, lambda: len(self._bindings.ports()))
+            self._file: PortsFileWatcher = own(
+                PortsFileWatcher(self._replace_ports, lambda: len(self._bindings.ports()))
             )
             self.tune(
                 attach_grace=attach_grace,
@@ -132,7 +147,7 @@ class Agent:
         thread = threading.Thread(target=self._run, name="l2-scanner-loop", daemon=True)
         self._claim(thread)
         thread.start()
-        self._loop.catch_up(None)
+        self._loop.flush(None)
 
     def stop(self) -> None:
         """Ask the loop to end, leaving every link as it is. Safe in a signal handler."""
@@ -140,15 +155,14 @@ class Agent:
 
     def close(self) -> None:
         """Stop, give sinks a moment to catch up, and free everything."""
-        self.stop()
-        if self._once.acquire(blocking=False):  # it never ran
-            self._finish()
-        self._closed = True
-        if self._finished.is_set() or (
-            self._thread is not threading.current_thread()
-            and self._finished.wait(_LAST_DELIVERY + 2)
-        ):
-            self._free()  # otherwise the loop does, when it gets out of its call
+        thread = threading.get_ident()
+        if thread in self._closing_on:  # a signal handler has interrupted this very call
+            return
+        try:
+            self._closing_on.add(thread)
+            self._close()
+        finally:
+            self._closing_on.discard(thread)
 
     def subscribe(
         self, callback: Callable[[Event], object], name: str | None = None
@@ -173,7 +187,7 @@ class Agent:
         return self._delivery.add(sink, name)
 
     def forget_sink(self, name: str) -> None:
-        """Drop the place of a sink that is gone, so that it gets no old news if it returns."""
+        """Drop the place of a sink that is gone, so that it gets no old events if it returns."""
         if name in self._store.cursors:
             self._store.save_cursor(name, None)
 
@@ -220,7 +234,7 @@ class Agent:
         deadline = Deadline(timeout)
         if self._thread is not threading.current_thread():
             self._file.poll()
-            if not self._loop.catch_up(deadline.left()):
+            if not self._loop.flush(deadline.left()):
                 return False
         return not sinks or (self._delivery.drain(deadline.left()) and not self._store.unsaved)
 
@@ -237,16 +251,14 @@ class Agent:
             "unsaved_events": store.unsaved,
             "errors": [error for error in errors if error],
             "scanner": vars(self._devices.stats).copy(),
-            "counters": self._reconciler.tally.report(),
+            "counters": self._reconciler.counters.report(),
             "sinks": self._delivery.status(),
             "ports": rows,
         }
 
     def _netns_error(self) -> str | None:
-        # Our sockets keep the old namespace alive, where nothing will happen again.
-        with contextlib.suppress(ScannerError):
-            if self._netns is None or ifindex_space(self._netns) == self._space:
-                return None
+        if not self._devices.is_stale():
+            return None
         return f'network namespace "{printable(self._netns)}" is gone or new; restart the agent'
 
     def _claim(self, thread: threading.Thread) -> None:
@@ -265,12 +277,22 @@ class Agent:
             if self._closed:
                 self._free()
 
+    def _close(self) -> None:
+        self.stop()
+        if self._once.acquire(blocking=False):  # it never ran
+            self._finish()
+        self._closed = True
+        if self._thread is not threading.current_thread():
+            self._finished.wait(_LAST_DELIVERY + 2)
+        if self._finished.is_set():  # otherwise the loop frees, when it gets out of its call
+            self._free()
+
     def _finish(self) -> None:
         self.waiter.close("the agent has stopped")
         self._finished.set()
 
     def _catch_up(self, timeout: float | None) -> None:
-        """Make sure that a waiter who registers next cannot take old news for new."""
+        """Make sure that a waiter who registers next cannot take an old event for a new one."""
         patience = None if timeout is None else max(timeout, LEAST_PATIENCE)
         if self._thread is not None and not self.flush(patience, sinks=False):
             raise ScannerError("the agent has stopped, or is too busy to take a waiter")
@@ -281,7 +303,7 @@ class Agent:
         if question["ask"] == "status":
             return self.status()
         if question["ask"] == "position":
-            self._loop.catch_up(question["timeout"])  # it may not be running yet
+            self._loop.flush(question["timeout"])  # it may not be running yet
             self._catch_up(question["timeout"])
             names = [name for d, port in self._bindings.ports().items() for name in (d, port.id)]
             seq, plugged = self._publisher.position()
@@ -292,7 +314,7 @@ class Agent:
 
     def _free(self) -> None:
         with self._freeing:
-            self._parts.close()
+            self._parts.pop_all().close()  # a signal handler that gets here finds nothing left
 
     def _replace_ports(self, ports: Iterable[Port]) -> None:
         self._bindings.replace(ports)

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterable, Mapping
 
 from scanner.agent.decide import State
-from scanner.agent.port import Port, canonical, check_no_clash
-from scanner.core.prefixes import device_of
+from scanner.agent.port import Port, check_no_clash
+from scanner.core.ports import device_of, normalize_id
 
 
 class Bindings:
@@ -40,7 +40,7 @@ class Bindings:
             self._touched.add(port.device)
 
     def unbind(self, port_id: str) -> None:
-        port_id = canonical(port_id)
+        port_id = normalize_id(port_id)
         with self._lock:
             port = self._ports.get(device_of(port_id))
             if port is not None and port.id == port_id:

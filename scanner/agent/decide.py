@@ -21,14 +21,14 @@ class State(NamedTuple):
     stamp: int | None = None
     ifindex: int | None = None
     plugged: bool = False  # as last reported
-    owed: str | None = None  # the reason that the next plugged will give
+    plug_reason: str | None = None  # the reason that the next plugged will give
     attached: bool = False  # this incarnation has been on a bridge
     wired: Port | None = None  # given to the wiring, and not yet taken back
     failed: bool = False  # reported for this incarnation and these settings
     # These three are not stored.
     applied: bool = False  # the wiring has done this incarnation and these settings
-    cut_at: float | None = None
-    loose_at: float | None = None
+    drift_since: float | None = None
+    unattached_since: float | None = None
 
 
 class Facts(NamedTuple):
@@ -40,11 +40,11 @@ class Facts(NamedTuple):
     stamp: int | None
     fit: Fit = Fit.WIRED
     first_start: bool = False
-    outlived_loss: bool = False
+    events_were_lost: bool = False
     now: float = 0.0
 
 
-class Note(NamedTuple):
+class PendingEvent(NamedTuple):
     """An event, before the journal numbers it."""
 
     event: str
@@ -62,7 +62,7 @@ class Action(enum.Enum):
 
 class Plan(NamedTuple):
     state: State
-    notes: list[Note]
+    events: list[PendingEvent]
     action: Action = Action.NONE
     look_again_at: float | None = None
 
@@ -84,7 +84,7 @@ _TRANSITIONS: tuple[tuple[Callable[[State, Facts], bool], str | None, str | None
     (lambda was, now: was.stamp != now.stamp, "replugged", "replugged"),
     (lambda was, now: _binding(was) != _binding(now), "unbound", "bound"),
     (lambda was, now: _admin_up(was) != _admin_up(now), "admin", "admin"),
-    (lambda was, now: was.plugged and now.outlived_loss, None, "resync"),
+    (lambda was, now: was.plugged and now.events_were_lost, None, "resync"),
 )
 
 
@@ -95,43 +95,48 @@ def is_new_problem(was: State, now: Facts) -> bool:
 
 def decide(was: State, now: Facts, attach_grace: float) -> Plan:
     """Return the new state, what to report at once, and what to try."""
-    state, notes = _notice(was, now)
+    state, events = _transition(was, now)
     port, link = now.port, now.link
     if state.wired and (link is None or port is None or port.id != state.wired.id):
-        return Plan(state, notes, Action.UNWIRE)
+        return Plan(state, events, Action.UNWIRE)
     if port is None:
-        return _report_plugged(Plan(state, notes)) if now.bound and link else Plan(state, notes)
+        return _report_plugged(Plan(state, events)) if now.bound and link else Plan(state, events)
     if link is None:
-        return Plan(state, notes, Action.PREPARE if port.is_compute else Action.NONE)
+        return Plan(state, events, Action.PREPARE if port.is_compute else Action.NONE)
 
     # New settings that call for another bridge are not drift.
     worked = (state.plugged or state.applied) and was.port and was.port.bridge == port.bridge
     if now.fit is Fit.CUT and worked and (port.admin_state_up or not link.up):
-        cut_at = now.now if state.cut_at is None else state.cut_at
-        if now.now < cut_at + DELETE_GRACE:
-            return Plan(state._replace(cut_at=cut_at), notes, Action.NONE, cut_at + DELETE_GRACE)
+        drift_since = now.now if state.drift_since is None else state.drift_since
+        if now.now < drift_since + DELETE_GRACE:
+            return Plan(
+                state._replace(drift_since=drift_since),
+                events,
+                Action.NONE,
+                drift_since + DELETE_GRACE,
+            )
         if state.plugged:
-            notes.append(Note(UNPLUGGED, "drift", port, state.ifindex))
-            state = state._replace(plugged=False, owed="drift")
-    state = state._replace(cut_at=None)
+            events.append(PendingEvent(UNPLUGGED, "drift", port, state.ifindex))
+            state = state._replace(plugged=False, plug_reason="drift")
+    state = state._replace(drift_since=None)
 
     # libvirt fails if somebody else attaches its tap first.
     if now.fit is Fit.CUT and port.is_compute and not state.attached:
-        loose_at = now.now if state.loose_at is None else state.loose_at
-        state = state._replace(loose_at=loose_at)
-        if now.now < loose_at + attach_grace:
-            return Plan(state, notes, Action.PREPARE, loose_at + attach_grace)
+        unattached_since = now.now if state.unattached_since is None else state.unattached_since
+        state = state._replace(unattached_since=unattached_since)
+        if now.now < unattached_since + attach_grace:
+            return Plan(state, events, Action.PREPARE, unattached_since + attach_grace)
 
     if state.applied and now.fit is Fit.WIRED:
-        return _report_plugged(Plan(state, notes))
-    return Plan(state._replace(applied=False), notes, Action.WIRE)
+        return _report_plugged(Plan(state, events))
+    return Plan(state._replace(applied=False), events, Action.WIRE)
 
 
 def succeeded(plan: Plan) -> Plan:
     """Return `plan` as it stands once its action has worked."""
     state = plan.state._replace(failed=False)
     if plan.action is Action.WIRE:
-        state = state._replace(wired=state.port, applied=True, attached=True, loose_at=None)
+        state = state._replace(wired=state.port, applied=True, attached=True, unattached_since=None)
         return _report_plugged(plan._replace(state=state))
     if plan.action is Action.UNWIRE:
         state = state._replace(wired=None)
@@ -146,41 +151,43 @@ def failed(plan: Plan, error: str, parked: bool) -> Plan:
     if not parked or state.failed:
         return plan._replace(state=state)
     port = state.wired if plan.action is Action.UNWIRE else state.port
-    note = Note(FAILED, error, port, state.ifindex)
-    return plan._replace(state=state._replace(failed=True), notes=[*plan.notes, note])
+    event = PendingEvent(FAILED, error, port, state.ifindex)
+    return plan._replace(state=state._replace(failed=True), events=[*plan.events, event])
 
 
-def _notice(was: State, now: Facts) -> tuple[State, list[Note]]:
-    notes = []
-    plugged, owed = was.plugged, was.owed
-    for fits, unplug_reason, plug_reason in _TRANSITIONS:
+def _transition(was: State, now: Facts) -> tuple[State, list[PendingEvent]]:
+    events = []
+    plugged, plug_reason = was.plugged, was.plug_reason
+    for fits, unplug_reason, next_plug_reason in _TRANSITIONS:
         if fits(was, now):
             if plugged and unplug_reason:
-                notes.append(Note(UNPLUGGED, unplug_reason, was.port, was.ifindex))
+                events.append(PendingEvent(UNPLUGGED, unplug_reason, was.port, was.ifindex))
                 plugged = False
-            owed = plug_reason
+            plug_reason = next_plug_reason
             break
-    same_life, same_problem = was.stamp == now.stamp, not is_new_problem(was, now)
+    same_incarnation, same_problem = was.stamp == now.stamp, not is_new_problem(was, now)
     state = State(
-        bound=now.bound and bool(now.port or now.link),  # or the dead would be kept for ever
+        bound=now.bound and bool(now.port or now.link),  # or an observed device would stay for ever
         port=now.port,
         stamp=now.stamp,
         ifindex=now.link.ifindex if now.link else None,
         plugged=plugged,
-        owed=owed,
-        attached=(same_life and was.attached) or bool(now.link and now.link.master),
+        plug_reason=plug_reason,
+        attached=(same_incarnation and was.attached) or bool(now.link and now.link.master),
         wired=was.wired,
         failed=same_problem and was.failed,
-        applied=same_problem and was.applied and not now.outlived_loss,
-        cut_at=was.cut_at if same_life else None,
-        loose_at=was.loose_at if same_life and now.port else None,
+        applied=same_problem and was.applied and not now.events_were_lost,
+        drift_since=was.drift_since if same_incarnation else None,
+        unattached_since=was.unattached_since if same_incarnation and now.port else None,
     )
-    return state, notes
+    return state, events
 
 
 def _report_plugged(plan: Plan) -> Plan:
     state = plan.state
-    if state.owed is None or not _admin_up(state):
+    if state.plug_reason is None or not _admin_up(state):
         return plan
-    note = Note(PLUGGED, state.owed, state.port, state.ifindex)
-    return plan._replace(state=state._replace(plugged=True, owed=None), notes=[*plan.notes, note])
+    event = PendingEvent(PLUGGED, state.plug_reason, state.port, state.ifindex)
+    return plan._replace(
+        state=state._replace(plugged=True, plug_reason=None), events=[*plan.events, event]
+    )

@@ -1,4 +1,4 @@
-"""The one loop: wait, settle, scan, reconcile, commit, announce."""
+"""The one loop: wait, settle, scan, reconcile, commit, notify."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from scanner.core.diff import DeviceInfo
 from scanner.core.scans import Changes
 from scanner.core.text import listing
 from scanner.devices import LoopScanner
-from scanner.wakeup import Bell, wait_readable
+from scanner.wakeup import WakeupFd, wait_readable
 
 LOG = logging.getLogger(__name__)
 
 _QUIET, _LONGEST_SETTLE = 0.001, 0.02
 # Work is cut into slices, so that a burst's first ports do not wait for its
-# last, and retries get the smaller one, so that they never crowd out news.
-_NEWS_SLICE, _RETRY_SLICE = 0.01, 0.001
+# last, and retries get the smaller one, so that they never crowd out changes.
+_QUEUE_SLICE, _RETRY_SLICE = 0.01, 0.001
 
 
 class Loop:
-    """Runs on one thread; other threads only `wake`, `stop` and `catch_up`."""
+    """Runs on one thread; other threads only `wake`, `stop` and `flush`."""
 
     def __init__(
         self,
@@ -43,46 +43,47 @@ class Loop:
         self._commit = commit
         self._on_scan = on_scan
         self._last_scan: dict[str, object] | None = None
-        self._bell = Bell()
+        self._wakeup = WakeupFd()
         self._stopping = False
-        self._over = False
-        self._asked: collections.deque[threading.Event] = collections.deque()
-        self._promised: collections.deque[tuple[int, threading.Event]] = collections.deque()
+        self._ended = False
+        self._new_flushes: collections.deque[threading.Event] = collections.deque()
+        # Callers of `flush` that a pass has seen, each with the ticket that it waits for.
+        self._flushes: collections.deque[tuple[int, threading.Event]] = collections.deque()
 
     def run(self) -> None:
         try:
-            fds = [self._devices.fileno(), self._bell.fileno()]
+            fds = [self._devices.fileno(), self._wakeup.fileno()]
             while not self._stopping:
                 wake_at = self._pass()
                 if self._reconciler.first_ticket() is None and not self._stopping:
                     wait_readable(fds, None if wake_at is None else wake_at - time.monotonic())
                     self._devices.settle(_QUIET, _LONGEST_SETTLE)
         finally:
-            self._over = True
-            for done in [*self._asked.copy(), *(done for _, done in self._promised)]:
+            self._ended = True
+            for done in [*self._new_flushes.copy(), *(done for _, done in self._flushes)]:
                 done.set()
 
     def wake(self) -> None:
-        self._bell.ring()
+        self._wakeup.set()
 
     def stop(self) -> None:
         self._stopping = True
         self.wake()
 
-    def catch_up(self, timeout: float | None) -> bool:
+    def flush(self, timeout: float | None) -> bool:
         """Wait until all that happened before this call has been acted on."""
         done = threading.Event()
-        self._asked.append(done)
+        self._new_flushes.append(done)
         self.wake()
-        return not self._over and done.wait(timeout) and not self._over
+        return not self._ended and done.wait(timeout) and not self._ended
 
     def close(self) -> None:
-        self._bell.close()
+        self._wakeup.close()
 
     def _pass(self) -> float | None:
         reconciler = self._reconciler
-        self._bell.clear()
-        asked = [self._asked.popleft() for _ in range(len(self._asked))]
+        self._wakeup.clear()
+        flushes = [self._new_flushes.popleft() for _ in range(len(self._new_flushes))]
         try:
             if self.retry_requested:
                 self.retry_requested = False
@@ -91,8 +92,8 @@ class Loop:
             reconciler.enqueue(self._bindings.take_touched())
             self._scan()
         finally:
-            self._promised.extend((reconciler.tickets, done) for done in asked)
-        reconciler.work_queue(_NEWS_SLICE)
+            self._flushes.extend((reconciler.tickets, done) for done in flushes)
+        reconciler.work_queue(_QUEUE_SLICE)
         commit_at = self._commit()
         due = reconciler.next_timer()
         if due is not None and due <= time.monotonic():
@@ -100,23 +101,23 @@ class Loop:
             reconciler.work_timers(_RETRY_SLICE)
             commit_at = self._commit()
         first = reconciler.first_ticket()
-        while self._promised and (first is None or self._promised[0][0] < first):
-            self._promised.popleft()[1].set()
+        while self._flushes and (first is None or self._flushes[0][0] < first):
+            self._flushes.popleft()[1].set()
         return min((t for t in (commit_at, reconciler.next_timer()) if t is not None), default=None)
 
     def _scan(self) -> None:
         if self._reconciler.scanned and not self._devices.wait(0):
             return
         if self._on_scan is None:
-            news = self._devices.scan_changes()
+            changes = self._devices.scan_changes()
         else:  # a whole scan, as the caller would get from a scanner of its own
             info = self._devices.scan_devices(self._last_scan)
             self._last_scan = {key: value.copy() for key, value in info.items()}  # it may edit
             kinds = info["added"], info["updated"], info["removed"], info.replugged, info.changed
-            news = Changes(*kinds, info.links, info["timestamps"])
-        self._reconciler.take(news)
+            changes = Changes(*kinds, info.links, info["timestamps"])
+        self._reconciler.take(changes)
         if LOG.isEnabledFor(logging.DEBUG):
-            sets = news.added, news.updated, news.removed, news.changed
+            sets = changes.added, changes.updated, changes.removed, changes.changed
             LOG.debug(
                 "Scan: added [%s] updated [%s] removed [%s] changed [%s]", *map(listing, sets)
             )

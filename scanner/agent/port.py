@@ -6,17 +6,10 @@ import dataclasses
 import re
 
 from scanner.core.errors import ConfigError
-from scanner.core.prefixes import ID_CHARACTERS, device_of
+from scanner.core.ports import bridge_of, device_of, normalize_id
 from scanner.core.text import printable
 
-BRIDGE_PREFIX = "brq"
 _ID = re.compile(r"[A-Za-z0-9_.-]{1,255}")
-_UUID = re.compile(r"[0-9A-Fa-f-]{32,36}")
-
-
-def canonical(identifier: str) -> str:
-    """Return a UUID in lower case, as Neutron and Nova know it, and other ids as they are."""
-    return identifier.lower() if _UUID.fullmatch(identifier) else identifier
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +30,7 @@ class Port:
                 raise _wrong(field, value, "text of at most 255 characters")
             if field in ("id", "network_id") and not _ID.fullmatch(value):
                 raise _wrong(field, value, 'letters, digits, "-", "_" and "."')
-            object.__setattr__(self, field, canonical(value))
+            object.__setattr__(self, field, normalize_id(value))
         if not isinstance(self.admin_state_up, bool):
             raise _wrong("admin_state_up", self.admin_state_up, "true or false")
         if self.mtu is not None and not (isinstance(self.mtu, int) and 68 <= self.mtu < 2**31):
@@ -49,7 +42,7 @@ class Port:
 
     @property
     def bridge(self) -> str:
-        return BRIDGE_PREFIX + self.network_id[:ID_CHARACTERS]
+        return bridge_of(self.network_id)
 
     @property
     def is_compute(self) -> bool:

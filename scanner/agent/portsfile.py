@@ -33,7 +33,7 @@ class PortsFile:
         return parse_ports(read_text(self.path, MAX_BYTES), self.path, self.host)
 
 
-class Follower:
+class PortsFileWatcher:
     """Hands each good version of a file to `apply`; a bad one changes nothing.
 
     It polls, which also sees a swapped symlink, a late mount and NFS.

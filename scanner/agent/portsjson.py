@@ -61,8 +61,8 @@ def parse_ports(text: str, source: object, host: str | None = None) -> list[Port
             except ConfigError as error:
                 raise problem(source, _line(text, number), str(error)) from None
             ports[port.device] = port
-    if host and entries and not ports and (doubt := _host_doubt(entries, host)):
-        raise problem(source, _line(text, 1), doubt)
+    if host and entries and not ports and (why := _likely_wrong_host(entries, host)):
+        raise problem(source, _line(text, 1), why)
     return list(ports.values())
 
 
@@ -72,7 +72,7 @@ def _has_next_page(links: Any) -> bool:
     )
 
 
-def _host_doubt(entries: list[dict[str, Any]], host: str) -> str | None:
+def _likely_wrong_host(entries: list[dict[str, Any]], host: str) -> str | None:
     """Return why a file that would unbind every port should not be taken at its word."""
     hosts = {str(entry[_HOST]).lower() for entry in entries if _HOST in entry}
     if not hosts:
@@ -89,7 +89,7 @@ def _load(text: str, source: object) -> tuple[str, Any]:
         try:
             return text, json.loads(text, object_pairs_hook=_object)
         except json.JSONDecodeError:
-            text = _SLIPS.sub(_mend, _COMMENTS.sub(_mend, text))
+            text = _SLIPS.sub(_to_plain_json, _COMMENTS.sub(_to_plain_json, text))
             if not text.strip():
                 raise problem(source, 1, "empty; write [] to bind no port") from None
             return text, json.loads(text, object_pairs_hook=_object)
@@ -103,7 +103,7 @@ def _load(text: str, source: object) -> tuple[str, Any]:
         raise problem(source, None, "nested too deeply, or a number is too long") from None
 
 
-def _mend(match: re.Match[str]) -> str:
+def _to_plain_json(match: re.Match[str]) -> str:
     """Blank a comment or a last comma, and fix a literal, keeping every position."""
     token = match.group()
     if token[0] == '"':

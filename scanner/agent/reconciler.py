@@ -10,13 +10,14 @@ from collections.abc import Iterable
 
 from scanner.agent import decide
 from scanner.agent.bindings import Bindings
+from scanner.agent.counters import Counters
 from scanner.agent.decide import Action, Facts, Plan, State
-from scanner.agent.port import BRIDGE_PREFIX, Port
-from scanner.agent.store import Store
-from scanner.agent.tally import Tally
+from scanner.agent.journal.store import Store
+from scanner.agent.port import Port
 from scanner.agent.wiring import Fit, Wiring
-from scanner.core.errors import ScannerError
+from scanner.core.errors import ConfigError, ScannerError
 from scanner.core.link import Link
+from scanner.core.ports import BRIDGE_PREFIX
 from scanner.core.retry import Clock, RetryLedger, RetryPolicy
 from scanner.core.scans import Changes
 from scanner.core.text import describe, printable
@@ -40,12 +41,14 @@ class Reconciler:
     ) -> None:
         self.attach_grace = 0.0
         self.ledger: RetryLedger[str] = RetryLedger(RetryPolicy(), clock)
-        self.tickets = 0  # handed out so far
-        self.tally = Tally()
+        # Each addition to the queues gets the next ticket. Once `first_ticket` is past
+        # the one that a caller noted, all that was queued by then has been served.
+        self.tickets = 0
+        self.counters = Counters()
         # Links have their own queue, so that a VM that boots does not wait
         # behind a large ports file.
-        self._link_news: _Queue = collections.OrderedDict()
-        self._port_news: _Queue = collections.OrderedDict()
+        self._link_queue: _Queue = collections.OrderedDict()
+        self._port_queue: _Queue = collections.OrderedDict()
         self.scanned = False
         self._seen: dict[str, tuple[Link, int]] = {}  # with their stamps, as of the last scan
         self._devices = devices
@@ -54,31 +57,31 @@ class Reconciler:
         self._store = store
         self._clock = clock
         self._first_start: set[str] = set()
-        self._outlived_loss: set[str] = set()
+        self._events_were_lost: set[str] = set()
         self._changed: set[str] = set()
         self._timers: dict[str, float] = {}
         self._heap: list[tuple[float, str]] = []  # may hold timers that were replaced
-        self._add(self._link_news, store.states)
+        self._add(self._link_queue, store.states)
 
-    def take(self, news: Changes) -> None:
+    def take(self, changes: Changes) -> None:
         """Take the next scan."""
         if not self.scanned and self._store.is_new:
-            self._first_start = set(news.added)
+            self._first_start = set(changes.added)
         self.scanned = True
-        there = news.added | news.updated | news.changed
-        self._seen.update((d, (news.links[d], news.timestamps[d])) for d in there)
-        for device in news.removed:
+        there = changes.added | changes.updated | changes.changed
+        self._seen.update((d, (changes.links[d], changes.timestamps[d])) for d in there)
+        for device in changes.removed:
             del self._seen[device]
-        self._outlived_loss |= news.updated - news.replugged
-        self._changed |= news.changed
-        self._add(self._link_news, there | news.removed)
+        self._events_were_lost |= changes.updated - changes.replugged
+        self._changed |= changes.changed
+        self._add(self._link_queue, there | changes.removed)
 
     def enqueue(self, devices: Iterable[str]) -> None:
-        self._add(self._port_news, devices)
+        self._add(self._port_queue, devices)
 
     def first_ticket(self) -> int | None:
         """Return the oldest ticket that is still queued; None if all have been served."""
-        queues = self._link_news, self._port_news
+        queues = self._link_queue, self._port_queue
         return min((next(iter(queue.values()))[0] for queue in queues if queue), default=None)
 
     def retry_now(self) -> None:
@@ -92,13 +95,13 @@ class Reconciler:
         return self._heap[0][0] if self._heap else None
 
     def work_queue(self, seconds: float) -> None:
-        """Take devices with news for about `seconds`, and at least one of each queue."""
+        """Take devices from the queues for about `seconds`, and at least one of each queue."""
         end = self._clock() + seconds
-        for queue in (self._link_news, self._port_news):
+        for queue in (self._link_queue, self._port_queue):
             while queue:
                 device, (_, seen) = queue.popitem(last=False)
-                self._link_news.pop(device, None)
-                self._port_news.pop(device, None)
+                self._link_queue.pop(device, None)
+                self._port_queue.pop(device, None)
                 self._step(device, seen)
                 if self._clock() >= end:
                     break
@@ -128,28 +131,31 @@ class Reconciler:
         if decide.is_new_problem(was, now):
             self.ledger.forget(device)
         plan = decide.decide(was, now, self.attach_grace)
+        if plan.action is Action.NONE and now.port and not self._devices.can_see(device):
+            plan = plan._replace(action=Action.PREPARE)  # which fails, and so says why
         if plan.action is Action.NONE:
             if plan.look_again_at is None:
                 self.ledger.forget(device)
-        elif not self.ledger.wait_for(device) or self._leaks(device, now):
+        elif not self.ledger.wait_for(device) or self._was_set_up_against_its_port(device, now):
             error = self._attempt(plan, now.link)
             if self._devices.get_devices_modified_timestamps([device])[device] != now.stamp:
                 # It went or was rebuilt meanwhile, which the next scan will tell.
                 wired = now.port if plan.action is Action.WIRE else was.wired
                 plan = Plan(was._replace(wired=wired), [], look_again_at=self._clock())
             else:
-                plan = self._conclude(device, plan, error)
+                plan = self._apply_outcome(device, plan, error)
         self._changed.discard(device)
-        self._store.stage(device, plan.state, plan.notes)
-        self.tally.count(device, plan.state, plan.notes, seen, self._clock())
-        failure = self.ledger.failures.get(device)
-        times = [
-            plan.look_again_at,
-            failure and plan.action is not Action.NONE and failure.retry_at,
-        ]
-        self._set_timer(device, min((t for t in times if isinstance(t, float)), default=None))
+        self._store.stage(device, plan.state, plan.events)
+        self.counters.count(device, plan.state, plan.events, seen, self._clock())
+        self._set_timer(device, self._next_look(device, plan))
         if plan.action is Action.UNWIRE and plan.state.wired is None:
             self._step(device, seen)  # there may be a next port to wire
+
+    def _next_look(self, device: str, plan: Plan) -> float | None:
+        times = [] if plan.look_again_at is None else [plan.look_again_at]
+        if plan.action is not Action.NONE and device in self.ledger.failures:
+            times.append(self.ledger.failures[device].retry_at)
+        return min(times, default=None)
 
     def _facts(self, device: str) -> Facts:
         bound, port = self._bindings.of(device)
@@ -161,11 +167,11 @@ class Reconciler:
             stamp,
             self._inspect(port, link) if port and link else Fit.WIRED,
             device in self._first_start,
-            device in self._outlived_loss,
+            device in self._events_were_lost,
             self._clock(),
         )
         self._first_start.discard(device)
-        self._outlived_loss.discard(device)
+        self._events_were_lost.discard(device)
         return facts
 
     def _inspect(self, port: Port, link: Link) -> Fit:
@@ -181,7 +187,7 @@ class Reconciler:
         if now.link is None or not now.link.up or now.link.kind != "bridge":
             self.enqueue(self._bindings.on_bridge(bridge))
 
-    def _leaks(self, device: str, now: Facts) -> bool:
+    def _was_set_up_against_its_port(self, device: str, now: Facts) -> bool:
         """Tell whether somebody just set up an admin-down port, which no backoff may delay."""
         return bool(
             device in self._changed
@@ -197,22 +203,24 @@ class Reconciler:
         try:
             if plan.action is Action.WIRE:
                 assert link is not None
-                # A new MAC is no news to a scan, so the one seen may be old.
+                # A new MAC is no change to a scan, so the one seen may be old.
                 now = self._devices.links_now([port.device]).get(port.device, link)
                 self._wiring.wire(port, link._replace(mac=now.mac))
             elif plan.action is Action.UNWIRE:
                 self._wiring.unwire(port)
-            else:
+            elif self._devices.can_see(port.device):
                 self._wiring.prepare(port)
+            else:
+                raise ConfigError(f"no prefix covers its device {port.device}; add one that does")
         except Exception as error:
             return error
         return None
 
-    def _conclude(self, device: str, plan: Plan, error: Exception | None) -> Plan:
+    def _apply_outcome(self, device: str, plan: Plan, error: Exception | None) -> Plan:
         if error is None:
             self.ledger.forget(device)
             return decide.succeeded(plan)
-        self.tally.failed_attempts += 1
+        self.counters.failed_attempts += 1
         parked = self.ledger.fail(device, describe(error))
         failure = self.ledger.failures[device]
         LOG.log(

@@ -9,9 +9,12 @@ from typing import Any
 from oslo_config import types
 
 import scanner
-from scanner.cli import client, daemon, demo, observe
+from scanner.cli import check, daemon, observe, status, wait
+from scanner.cli.demo import plays
 from scanner.config import options
-from scanner.config.loading import LOG_FLAGS, PROJECT, Config
+from scanner.config.loading import PROJECT, Config
+from scanner.config.logoptions import LOG_FLAGS
+from scanner.config.sample import sample
 from scanner.core.text import printable
 from scanner.notify.event import FAILED, PLUGGED, UNPLUGGED
 
@@ -33,7 +36,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _sample_config(config: Config, args: argparse.Namespace) -> int:
-    print(options.sample(), end="")
+    print(sample(), end="")
     return 0
 
 
@@ -55,7 +58,7 @@ def _parser(oslo: argparse.ArgumentParser) -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         return command
 
-    add("demo", demo.demo, "play the known races in a throwaway namespace")
+    add("demo", plays.demo, "play the known races in a throwaway namespace")
     for command in (
         add("list", observe.list_devices, "print the devices that exist now"),
         add("watch", observe.watch, "print scans and events as they happen; only reads"),
@@ -67,37 +70,45 @@ def _parser(oslo: argparse.ArgumentParser) -> argparse.ArgumentParser:
             metavar="P",
             help="take links whose name starts with P (default: tap); repeatable; '*' takes all",
         )
+        command.add_argument(
+            "--kind",
+            action="extend",
+            type=lambda text: text.split(","),
+            metavar="K",
+            help="take links of kind K, such as tun or veth, of any name unless a prefix is "
+            "given; repeatable",
+        )
         command.add_argument("--netns", metavar="NS", help="a network namespace's name or path")
     add("agent", daemon.run_agent, "wire ports and report their events")
-    status = add(
-        "status", client.status, "say why each port is not plugged", "[options] [PORT ...]"
+    command = add(
+        "status", status.status, "say why each port is not plugged", "[options] [PORT ...]"
     )
-    status.add_argument("--json", action="store_true", help="print JSON")
-    status.add_argument("ports", nargs="*", metavar="PORT", help="only these devices or port ids")
-    wait = add(
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.add_argument("ports", nargs="*", metavar="PORT", help="only these devices or port ids")
+    command = add(
         "wait",
-        client.wait,
+        wait.wait,
         "register with the running agent, run a command, and wait for the events",
         "--device D [options] [-- CMD ...]",
     )
-    wait.add_argument(
+    command.add_argument(
         "--event",
         action="extend",
         type=_events,
         metavar="E",
         help="plugged (the default), unplugged or failed; several must come in order",
     )
-    wait.add_argument(
+    command.add_argument(
         "--device", action="append", required=True, metavar="D", help="or a port id; repeatable"
     )
-    wait.add_argument(
+    command.add_argument(
         "--timeout",
         type=_seconds,
         default=300.0,
         metavar="S",
         help="seconds to wait once the command has ended (default: 300)",
     )
-    add("check-config", daemon.check_config, "check the config and the ports file")
+    add("check-config", check.check_config, "check the config and the ports file")
     add("sample-config", _sample_config, "print a config file with every option")
     return parser
 

@@ -6,12 +6,14 @@ import argparse
 import json
 import sys
 from datetime import datetime
+from typing import Any
 
 from scanner import DeviceInfo, DeviceScanner
 from scanner.agent import Agent
 from scanner.cli.supervisor import Supervisor
 from scanner.cli.terminal import painted, table
 from scanner.config.loading import Config
+from scanner.config.options import GROUP
 from scanner.core.errors import ScannerError
 from scanner.core.text import describe, listing, printable
 from scanner.notify import Event
@@ -19,7 +21,7 @@ from scanner.notify.jsonlines import write_all
 
 
 def list_devices(config: Config, args: argparse.Namespace) -> int:
-    with DeviceScanner(**config.scope) as devices:
+    with DeviceScanner(**_scope(config, args)) as devices:
         links = sorted(devices.scan_devices().links.values())
     if args.json:
         print(json.dumps([link._asdict() for link in links], indent=2))
@@ -50,7 +52,7 @@ def watch(config: Config, args: argparse.Namespace) -> int:
         agent.flush(timeout=1)  # the last scan's events are printed first
         say(f"{_clock(datetime.now())} {painted('scan', 9)} {_summary(info)}")
 
-    with Agent(**config.scope, on_scan=None if args.json else on_scan) as agent:
+    with Agent(**_scope(config, args), on_scan=None if args.json else on_scan) as agent:
         agent.subscribe(lambda event: say(event.to_json() if args.json else _line(event)))
         supervisor.start(agent)
         while not supervisor.stopping:
@@ -58,6 +60,13 @@ def watch(config: Config, args: argparse.Namespace) -> int:
     if errors and not isinstance(errors[0], BrokenPipeError):
         raise ScannerError(f"cannot write to stdout: {describe(errors[0])}")
     return 0
+
+
+def _scope(config: Config, args: argparse.Namespace) -> dict[str, Any]:
+    scope = {**config.scope, "kinds": args.kind}
+    if args.kind and not args.prefix and (GROUP, "prefixes") not in config.entries:
+        scope["prefixes"] = None
+    return scope
 
 
 def _clock(moment: datetime) -> str:

@@ -10,23 +10,21 @@ from pathlib import Path
 from typing import IO, Any
 
 from oslo_config import cfg, types
-from oslo_log import _options as log_options
 from oslo_log import log
 
 from scanner.config import inifile, options
 from scanner.config.inifile import DEFAULT, Entry
+from scanner.config.logoptions import LOG_FLAGS, LOG_OPTIONS
 from scanner.config.options import GROUP
 from scanner.config.textfile import problem, read_text
 from scanner.core.errors import ConfigError
-from scanner.core.prefixes import check_covers_ports
+from scanner.core.scope import check_covers_ports
 from scanner.core.text import describe, printable
 
 PROJECT = "l2-scanner"
 MAX_BYTES = 1 << 20
-LOG_FLAGS: list[Any] = [*log_options.common_cli_opts, *log_options.logging_cli_opts]
 
-_LOG_OPTIONS = [option for _, group in log_options.list_opts() for option in group]
-_LOG_KEYS = {"logfile", "logdir", "log_config", *(option.dest for option in _LOG_OPTIONS)}
+_LOG_KEYS = {"logfile", "logdir", "log_config", *(option.dest for option in LOG_OPTIONS)}
 _KEYS = [option.name for option in options.OPTIONS]
 _DOLLAR = '"$" starts the name of another option; write "$$" for a dollar sign'
 _LISTS = {"prefixes", "default_log_levels", "valid_interfaces"}
@@ -112,7 +110,7 @@ def load(
             stray = (e for e in entries.values() if e.section == DEFAULT and "$" in e.value)
             key = next((entry.key for entry in stray), "a flag")
             raise config.problem(DEFAULT, key, f"{key}: {_DOLLAR} ({describe(error)})") from None
-    config.check(DEFAULT, (option for option in _LOG_OPTIONS if option.dest in conf))
+    config.check(DEFAULT, (option for option in LOG_OPTIONS if option.dest in conf))
     config.check(GROUP, options.OPTIONS)
     _anchor_paths(config)
     if config.scanner.ports_file:

@@ -1,16 +1,15 @@
-"""The options of `[scanner]`, and the sample file that describes them."""
+"""The options of `[scanner]`."""
 
 from __future__ import annotations
 
 import copy
 import re
-import textwrap
 from typing import Any
 
 from oslo_config import cfg, types
 
-from scanner.core.prefixes import check_prefixes
 from scanner.core.retry import RetryPolicy
+from scanner.core.scope import check_prefixes
 from scanner.core.timings import ATTACH_GRACE
 from scanner.devices import MAX_RECEIVE_BUFFER
 
@@ -116,28 +115,6 @@ OPTIONS = [
     cfg.StrOpt("metrics_host", default="127.0.0.1", help="The address that serves metrics."),
 ]
 
-_HEAD = """\
-[DEFAULT]
-# All of oslo.log's options work here. Logs go to stderr unless one says otherwise.
-#debug = false
-#log_file =
-
-[scanner]"""
-_TAIL = """
-[nova]
-# Setting auth_type turns on the Nova sink, which needs the "nova" extra. Leave
-# it unset where a Neutron server tells Nova. These are keystoneauth's options.
-#auth_type = password
-#auth_url =
-#username =
-#password =
-#user_domain_name = Default
-#project_name = service
-#project_domain_name = Default
-#region_name =
-#valid_interfaces = internal,public
-"""
-
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     """Entry point for oslo-config-generator and oslo-config-validator."""
@@ -148,13 +125,3 @@ def show(value: object) -> str:
     if isinstance(value, list):
         return ",".join(value)
     return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def sample() -> str:
-    # oslo's generator words its output differently from release to release.
-    lines = [_HEAD]
-    for option in OPTIONS:
-        text = f"{option.help}{' A change needs a restart.' * (option.name in NEED_RESTART)}"
-        lines += textwrap.wrap(text, 79, initial_indent="# ", subsequent_indent="# ")
-        lines += [f"#{option.name} = {show(option.default)}".rstrip(), ""]
-    return "\n".join(lines) + _TAIL

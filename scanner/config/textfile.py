@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
+import io
+import json
 import os
 import stat
 
 from scanner.core.errors import ConfigError
 from scanner.core.text import describe, printable
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def problem(path: object, line: int | None, cause: str) -> ConfigError:
@@ -37,15 +31,13 @@ def read_text(path: str | os.PathLike[str], limit: int, pipes: bool = False) -> 
         raise problem(path, None, describe(error)) from None
     if len(data) > limit:
         raise too_large
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[:2].count(0) == 1:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding, "surrogateescape").read()
     except UnicodeError:
         raise problem(path, None, f"starts as {encoding.upper()} but is cut or mixed") from None
     # Joined files carry a mark in the middle, and DOS tools end with Ctrl-Z.
-    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    text = text.replace("\ufeff", "").rstrip("\x1a")
     if "\0" in text:
         raise problem(path, text.count("\n", 0, text.index("\0")) + 1, "not text: a NUL byte")
     return text

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from scanner.core.link import FrozenLinks, Link
+from scanner.core.link import Link
 
 _NO_SCAN: Mapping[str, Any] = {"current": (), "removed": (), "updated": (), "timestamps": {}}
 
@@ -19,22 +19,30 @@ class DeviceInfo(dict[str, Any]):
     `changed` those whose bridge, MTU or up flag changed.
     """
 
-    _links: FrozenLinks = {}, {}
-    _tick: int | None = None  # the tracker's clock at this scan
+    _tick: int  # the tracker's clock at this scan, if it came from one
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.replugged: set[Any] = set()
         self.changed: set[Any] = set()
+        self._links: dict[str, Link] = {}
 
     @property
     def links(self) -> Mapping[str, Link]:
         """The link of each current device, from the same instant as the scan."""
-        links, newer = self._links
-        if newer:
-            links = {device: link for device, link in {**links, **newer}.items() if link}
-            self._links = links, {}
-        return MappingProxyType(links)
+        return MappingProxyType(self._links)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __getitem__(
+            self, key: Literal["current", "added", "updated", "removed"]
+        ) -> set[str]: ...
+        @overload
+        def __getitem__(self, key: Literal["timestamps"]) -> dict[str, Any]: ...
+        @overload
+        def __getitem__(self, key: str) -> Any: ...
+        def __getitem__(self, key: str) -> Any: ...
 
 
 def diff_devices(
@@ -55,10 +63,13 @@ def diff_devices(
     stamps = dict(timestamps)
     before = _devices(previous["current"], 'previous["current"]')
 
-    added, removed, old = now - before, before - now, previous["timestamps"]
+    added, old = now - before, previous["timestamps"]
+    # The sizes tell whether any device went, and a difference of large sets is slow.
+    removed = before - now if len(before) + len(added) > len(now) else set()
     # Only a missing entry means "new": None is a stamp like any other.
-    restamped = set() if old == stamps else {d for d, s in stamps.items() if old.get(d, s) != s}
-    restamped &= now
+    restamped = set()
+    if old != stamps:
+        restamped = {d for d, stamp in stamps.items() if old.get(d, stamp) != stamp} & now
     marked = restamped | (_devices(updated, "updated") & now)
     replugged = {device for device in restamped if stamps[device] is not None}
 

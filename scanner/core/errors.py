@@ -7,3 +7,11 @@ class ScannerError(Exception):
 
 class ConfigError(ScannerError, ValueError):
     """An argument, option or input file that cannot be used."""
+
+
+class ClosedError(ScannerError):
+    """The scanner has been closed."""
+
+
+class KernelError(ScannerError, OSError):
+    """The kernel refused something that a scanner needs, such as a descriptor."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 from scanner.core.errors import ConfigError
@@ -46,6 +46,11 @@ class Failure(NamedTuple):
     retry_at: float
     parked: bool  # out of attempts
 
+    def explain(self, now: float) -> str:
+        parked = " (parked)" if self.parked else ""
+        wait = max(0.0, self.retry_at - now)
+        return f"attempt {self.attempts} failed, next in {wait:.3g} s{parked}: {self.error}"
+
 
 class RetryLedger(Generic[K]):
     """Remembers the keys whose last attempt failed. One thread writes to it."""
@@ -75,14 +80,12 @@ class RetryLedger(Generic[K]):
 
     def explain(self, key: K) -> str:
         """Describe the last failure of `key`, for a log."""
-        failure = self.failures[key]
-        when = f"next in {self.wait_for(key):.3g} s" + " (parked)" * failure.parked
-        return f"attempt {failure.attempts} failed, {when}: {failure.error}"
+        return self.failures[key].explain(self._clock())
 
-    def expedite(self, keys: Iterable[K] | None = None) -> None:
-        """Allow `keys`, or all, one attempt now. The parked stay parked if it fails."""
-        for key in self.failures.keys() & (self.failures if keys is None else keys):
-            self.failures[key] = self.failures[key]._replace(retry_at=self._clock())
+    def expedite(self) -> None:
+        """Allow each key one attempt now. The parked stay parked if it fails."""
+        for key, failure in self.failures.items():
+            self.failures[key] = failure._replace(retry_at=self._clock())
 
     def parked(self) -> dict[K, str]:
         """Return the last error of each key that is out of attempts. Any thread."""

@@ -39,19 +39,19 @@ class Channel:
     """Asks the kernel about links, one request at a time."""
 
     def __init__(self, netns: Netns) -> None:
-        self._socket = open_socket(netns)
-        self._socket.setblocking(True)  # the kernel answers within the call
+        self.socket = open_socket(netns)
+        self.socket.setblocking(True)  # the kernel answers within the call
         self._seq = 0
         with contextlib.suppress(OSError):  # errors in words need Linux 4.12
-            self._socket.setsockopt(_SOL_NETLINK, _CAP_ACK, 1)
-            self._socket.setsockopt(_SOL_NETLINK, _EXT_ACK, 1)
+            self.socket.setsockopt(_SOL_NETLINK, _CAP_ACK, 1)
+            self.socket.setsockopt(_SOL_NETLINK, _EXT_ACK, 1)
 
     def request(self, kind: int, flags: int, body: bytes) -> Iterator[tuple[int, int, bytes]]:
         """Yield each reply's type, flags and body; `flags` ask for an ack or a dump."""
         self._seq = self._seq % 0xFFFFFFFF + 1
-        self._socket.send(messages.frame(kind, flags, self._seq, body))
+        self.socket.send(messages.frame(kind, flags, self._seq, body))
         while True:
-            for reply, reply_flags, seq, data in messages.split(self._socket.recv(DATAGRAM_BYTES)):
+            for reply, reply_flags, seq, data in messages.split(self.socket.recv(DATAGRAM_BYTES)):
                 if seq != self._seq:  # left over from a request that was interrupted
                     continue
                 yield reply, reply_flags, data
@@ -59,11 +59,11 @@ class Channel:
                     messages.check_status(reply_flags, data)
                     return
 
-    def abandon(self) -> None:
+    def discard_replies(self) -> None:
         """Throw away the rest of a dump, which would block the next one."""
         with contextlib.suppress(BlockingIOError):
             while True:
-                self._socket.recv(DATAGRAM_BYTES, _socket.MSG_DONTWAIT)
+                self.socket.recv(DATAGRAM_BYTES, _socket.MSG_DONTWAIT)
 
     def close(self) -> None:
-        self._socket.close()
+        self.socket.close()

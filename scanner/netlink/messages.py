@@ -14,16 +14,16 @@ from collections.abc import Iterator
 from typing import Optional
 
 from scanner.core.link import Link
+from scanner.core.scope import Scope
 
-Prefixes = Optional[tuple[bytes, ...]]
 Update = tuple[int, Optional[Link]]  # an ifindex, and None if gone or out of scope
 
 # From <linux/netlink.h>, <linux/rtnetlink.h> and <linux/if.h>.
-NLMSG_ERROR, NLMSG_DONE = 2, 3
+NLMSG_NOOP, NLMSG_ERROR, NLMSG_DONE = 1, 2, 3
 RTM_NEWLINK, RTM_DELLINK, RTM_GETLINK, RTM_SETLINK = 16, 17, 18, 19
 NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP_INTR, NLM_F_DUMP = 0x1, 0x4, 0x10, 0x300
 NLM_F_EXCL, NLM_F_CREATE = 0x200, 0x400
-IFF_UP, IFF_LOOPBACK = 0x1, 0x8
+IFF_UP, IFF_LOOPBACK, IFF_LOWER_UP = 0x1, 0x8, 0x10000
 
 _HEADER = struct.Struct("=IHHII")
 HEADER_BYTES = _HEADER.size
@@ -51,6 +51,11 @@ def frame(kind: int, flags: int, seq: int, body: bytes) -> bytes:
     return _HEADER.pack(HEADER_BYTES + len(body), kind, flags | NLM_F_REQUEST, seq, 0) + body
 
 
+def link_request(ifindex: int) -> bytes:
+    """Return the body of a request for one link."""
+    return _IFINFO.pack(0, ifindex, 0)
+
+
 def split(datagram: bytes) -> Iterator[tuple[int, int, int, bytes]]:
     """Yield the type, flags, sequence number and body of each message."""
     at, size = 0, len(datagram)
@@ -64,23 +69,26 @@ def split(datagram: bytes) -> Iterator[tuple[int, int, int, bytes]]:
         at += (length + 3) & ~3
 
 
-def read_link(kind: int, body: bytes, prefixes: Prefixes) -> Update | None:
-    """Return what one message says of a link, or None if it says nothing."""
+def read_link(kind: int, body: bytes, scope: Scope | None) -> Update | None:
+    """Return what one message says of a link, or None if it says nothing.
+
+    Without a `scope` it takes any link, even loopback.
+    """
     if kind not in (RTM_NEWLINK, RTM_DELLINK):
         return None
     try:
         family, ifindex, flags = _IFINFO.unpack_from(body)
         if family:  # AF_BRIDGE sends RTM_DELLINK for a link that only left its bridge
             return None
-        if kind == RTM_DELLINK or (prefixes is None and flags & IFF_LOOPBACK):
+        if kind == RTM_DELLINK or (scope and scope.prefixes is None and flags & IFF_LOOPBACK):
             return ifindex, None
         spans = _spans(body)
         if _IFNAME not in spans or _MTU not in spans:  # wireless events borrow RTM_NEWLINK
             return None
         name = body[spans[_IFNAME]].partition(b"\0")[0]
-        if prefixes is not None and not name.startswith(prefixes):
+        if scope and not scope.takes_name(name):
             return ifindex, None
-        return ifindex, Link(
+        link = Link(
             name.decode("utf-8", "surrogateescape"),
             ifindex,
             body[spans[_ADDRESS]].hex(":") if _ADDRESS in spans else None,
@@ -91,6 +99,9 @@ def read_link(kind: int, body: bytes, prefixes: Prefixes) -> Update | None:
         )
     except struct.error as error:
         raise MalformedError("a link message is cut short") from error
+    if flags & IFF_LOWER_UP:
+        link.carrier = True
+    return ifindex, None if scope and not scope.takes_kind(link) else link
 
 
 def _spans(body: bytes) -> dict[int, slice]:

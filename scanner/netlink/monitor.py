@@ -6,14 +6,17 @@ import _socket
 import contextlib
 import errno
 import logging
+import os
 import types
+from typing import Protocol, runtime_checkable
 
 from scanner.core.link import Link
+from scanner.core.scope import Scope
 from scanner.core.text import describe
 from scanner.core.tracker import Tracker
-from scanner.netlink import messages
+from scanner.netlink import messages, namespace
 from scanner.netlink.channel import DATAGRAM_BYTES, Channel, open_socket
-from scanner.netlink.messages import NLM_F_DUMP, NLM_F_DUMP_INTR, RTM_GETLINK
+from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLMSG_NOOP, RTM_GETLINK
 from scanner.netlink.namespace import Netns
 
 LOG = logging.getLogger(__name__)
@@ -34,48 +37,79 @@ class Stats(types.SimpleNamespace):
     interrupted_dumps: int  # dumps during which links came or went
 
 
+class LinkSource(Protocol):
+    """What feeds a scanner's tracker: a `Monitor`, or its twin in `scanner.testing`."""
+
+    needs_dump: bool  # messages were lost, and no dump has made up for it
+    sockets: list[_socket.socket]  # for its owner to close; the first is readable with messages
+
+    def read(self) -> None:
+        """Give the tracker every change whose system call has returned. Never waits."""
+
+    def make_readable(self) -> None:
+        """End the sleep of whoever waits for messages."""
+
+    def is_stale(self) -> bool:
+        """Tell whether the namespace's name or path has stopped leading to it."""
+
+
+@runtime_checkable
+class InMemory(Protocol):
+    """A namespace that is not the kernel's: `scanner.testing.FakeNamespace`."""
+
+    def open_source(self, tracker: Tracker, scope: Scope, stats: Stats) -> LinkSource: ...
+
+
 class Monitor:
-    """Feeds `tracker`. There is one way back from any fault: dump again."""
+    """The kernel's `LinkSource`. There is one way back from any fault: dump again."""
 
     def __init__(
-        self,
-        tracker: Tracker,
-        prefixes: messages.Prefixes,
-        netns: Netns,
-        receive_buffer: int | None,
+        self, tracker: Tracker, scope: Scope, stats: Stats, netns: Netns, receive_buffer: int | None
     ) -> None:
-        self.stats = Stats(events=0, overflows=0, resyncs=0, interrupted_dumps=0)
-        self.behind = False  # messages were lost, and no dump has made up for it
+        self.needs_dump = False
         self._tracker = tracker
-        self._prefixes = prefixes
+        self._scope = scope
+        self._stats = stats
+        self._netns = netns
         with contextlib.ExitStack() as undo:
-            self._socket = undo.enter_context(contextlib.closing(open_socket(netns)))
-            # A dump on the subscribed socket would be cut short by an overflow.
-            self._channel = undo.enter_context(contextlib.closing(Channel(netns)))
+
+            def open_sockets() -> None:
+                self._socket = undo.enter_context(contextlib.closing(open_socket(None)))
+                # A dump on the subscribed socket would be cut short by an overflow.
+                self._channel = undo.enter_context(contextlib.closing(Channel(None)))
+                self._identity = None if netns is None else os.stat(namespace.OWN)
+
+            namespace.inside(netns, open_sockets)
             self._buffer = self._size_buffer(receive_buffer or DEFAULT_BUFFER)
             self._socket.setblocking(False)
             self._socket.bind((0, _RTMGRP_LINK))
-            self._sync()
+            self._dump()
             undo.pop_all()
+        self.sockets = [self._socket, self._channel.socket]
 
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def catch_up(self) -> None:
-        """Take in every change whose system call has returned. Never waits."""
-        lost, self.behind = self.behind, True  # stays set if an exception cuts this short
+    def read(self) -> None:
+        # It stays set if an exception cuts this short.
+        needed_dump, self.needs_dump = self.needs_dump, True
         queued: list[messages.Update] = []
-        whole = self._drain(queued)
+        complete = self._drain(queued)
         self._apply(queued)
-        if lost or not whole:
-            self.stats.resyncs += 1
-            self._sync()
+        if needed_dump or not complete:
+            self._stats.resyncs += 1
+            self._dump()
         else:
-            self.behind = False
+            self.needs_dump = False
 
-    def close(self) -> None:
-        self._socket.close()
-        self._channel.close()
+    def make_readable(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.send(messages.frame(NLMSG_NOOP, NLM_F_ACK, 0, b""))  # the kernel answers
+
+    def is_stale(self) -> bool:
+        if self._netns is None or self._identity is None:
+            return False
+        try:  # our sockets keep the old namespace alive, so no new one can have its inode
+            return not os.path.samestat(self._identity, os.stat(namespace.path_of(self._netns)))
+        except OSError:
+            return True
 
     def _size_buffer(self, size: int) -> int:
         try:
@@ -86,40 +120,42 @@ class Monitor:
 
     def _drain(self, into: list[messages.Update]) -> bool:
         """Read what is queued, and tell whether nothing is missing from it."""
-        whole = True
+        complete = True
         # A bound, so that a storm cannot hold the caller; it covers a full queue.
-        budget = self._buffer // _LEAST_QUEUED_BYTES + 2
-        while budget := budget - 1:
+        reads_left = self._buffer // _LEAST_QUEUED_BYTES + 1
+        while reads_left:
+            reads_left -= 1
             try:
                 for kind, _, _, body in messages.split(self._socket.recv(DATAGRAM_BYTES)):
-                    self.stats.events += 1
-                    if update := messages.read_link(kind, body, self._prefixes):
+                    self._stats.events += 1
+                    if update := messages.read_link(kind, body, self._scope):
                         into.append(update)
             except BlockingIOError:
                 break
             except messages.MalformedError as error:
                 LOG.warning("Listing all links again: %s", describe(error))
-                whole = False
+                complete = False
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-                self.stats.overflows += 1
+                self._stats.overflows += 1
                 LOG.warning(
                     "The netlink socket overflowed its %d bytes; listing all links again. "
                     "If this is frequent, raise receive_buffer or net.core.rmem_max.",
                     self._buffer,
                 )
-                if whole:  # the kernel drops in silence until the queue is read empty
-                    budget += self._buffer // _LEAST_QUEUED_BYTES
-                whole = False
-        return whole
+                if complete:  # the kernel drops in silence until the queue is read empty
+                    reads_left += self._buffer // _LEAST_QUEUED_BYTES
+                complete = False
+        return complete
 
-    def _sync(self) -> None:
+    def _dump(self) -> None:
+        """List all links, and then replay the messages that queued meanwhile."""
         links: dict[int, Link] = {}
         queued: list[messages.Update] = []
-        whole = True
-        self._channel.abandon()
-        # Under churn no dump is ever clean, and replaying the queue mends that.
+        complete = True
+        self._channel.discard_replies()
+        # Under churn every dump is interrupted, and replaying the queue mends that.
         # But on older kernels an interrupted dump can also skip a link that did
         # not change, so a few of them are merged.
         for _ in range(_MOST_DUMPS):
@@ -127,24 +163,38 @@ class Monitor:
             replies = self._channel.request(RTM_GETLINK, NLM_F_DUMP, messages.DUMP_REQUEST)
             for count, (kind, flags, body) in enumerate(replies):
                 interrupted |= bool(flags & NLM_F_DUMP_INTR)
-                update = messages.read_link(kind, body, self._prefixes)
+                update = messages.read_link(kind, body, self._scope)
                 if update and update[1]:
                     links[update[0]] = update[1]
-                if whole and count % 32 == 0:
-                    whole = self._drain(queued)
-            self.stats.interrupted_dumps += interrupted
-            if not interrupted or not whole:
+                if complete and count % 32 == 0:
+                    complete = self._drain(queued)
+            self._stats.interrupted_dumps += interrupted
+            if not interrupted or not complete:
                 break
-        whole = whole and self._drain(queued)
-        if whole:
-            self._tracker.replace(links.values())
-            self._apply(queued)
-        else:
-            # With a gap in it the queue could undo what the dump knows. Ahead of
-            # the first dump it would also salt stamps that must be bare.
+        complete = complete and self._drain(queued)
+        if not complete:
+            # With a gap in it the queue could undo what the dump knows, so it goes first.
+            # Not before the very first dump, whose stamps must be the bare ifindexes.
             self._apply(queued if self._tracker.tick else [])
-            self._tracker.replace(links.values())
-        self.behind = not whole
+            queued = []
+        if interrupted:
+            for ifindex in self._tracker.by_index.keys() - links.keys():
+                links.update(self._ask_for(ifindex))
+        self._tracker.replace(links.values())
+        self._apply(queued)
+        self.needs_dump = not complete
+
+    def _ask_for(self, ifindex: int) -> dict[int, Link]:
+        """Return the link of `ifindex`, if it still exists and is in scope."""
+        try:
+            request = messages.link_request(ifindex)
+            (kind, _, body), _ = self._channel.request(RTM_GETLINK, NLM_F_ACK, request)
+        except OSError as error:
+            if error.errno != errno.ENODEV:
+                raise
+            return {}
+        update = messages.read_link(kind, body, self._scope)
+        return {ifindex: update[1]} if update and update[1] else {}
 
     def _apply(self, updates: list[messages.Update]) -> None:
         for ifindex, link in updates:

@@ -35,14 +35,17 @@ def libc(function: str, *args: Any) -> None:
         raise OSError(code, os.strerror(code))
 
 
+def path_of(netns: str | os.PathLike[str]) -> str:
+    name = os.fspath(netns)
+    return name if "/" in name else f"/var/run/netns/{name}"
+
+
 def inside(netns: Netns, action: Callable[[], T]) -> T:
     """Run `action` in a namespace given by name or path; None is the caller's."""
     require_linux()
     if netns is None:
         return action()
-    name = os.fspath(netns)
-    label = f'network namespace "{printable(name)}"'
-    path = name if "/" in name else f"/var/run/netns/{name}"
+    label, path = f'network namespace "{printable(os.fspath(netns))}"', path_of(netns)
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except (FileNotFoundError, ValueError):

@@ -43,7 +43,7 @@ class Writer:
             if error.errno == errno.ENODEV:
                 return None
             raise
-        update = messages.read_link(kind, body, (b"",))
+        update = messages.read_link(kind, body, None)
         return update[1] if update else None
 
     def create(self, name: str, kind: str, ifindex: int = 0, **attrs: Any) -> None:

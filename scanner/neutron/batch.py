@@ -356,12 +356,9 @@ class BatchRunner:
         attempt = self._backlog.fail(device, _cause(failure), failure.by_server)
         LOG.log(
             logging.ERROR if attempt.parked and not was_parked else logging.WARNING,
-            "Device %s: attempt %d failed, next in %.3g s%s: %s",
+            "Device %s: %s",
             printable(device),
-            attempt.attempts,
-            max(0.0, attempt.retry_at - self._clock()),
-            " (parked)" if attempt.parked else "",
-            attempt.error,
+            attempt.explain(self._clock()),
             exc_info=failure.error if attempt.attempts == 1 else None,
         )
 

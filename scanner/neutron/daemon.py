@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from scanner.core.diff import DeviceInfo, diff_devices
-from scanner.core.prefixes import device_of
+from scanner.core.ports import device_of
 from scanner.core.retry import Clock, RetryPolicy
 from scanner.core.text import describe
 from scanner.neutron import faults, heartbeat

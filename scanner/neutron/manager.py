@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Iterable
+from typing import Literal
 
 from scanner.devices import LoopScanner
+from scanner.netlink.monitor import InMemory
+from scanner.netlink.namespace import Netns
 
 
 class ScannerManagerMixin:
     """Goes before a manager, and answers its questions about devices from netlink."""
 
     scanner_prefixes: tuple[str, ...] | None = ("tap",)
-    scanner_key = "name"  # or "mac"
+    scanner_key: Literal["name", "mac"] = "name"
+    scanner_netns: Netns | InMemory = None
     scanner_receive_buffer: int | None = None
 
-    __scanner: tuple[int, LoopScanner] | None = None
+    __scanner: LoopScanner | None = None
 
     @property
     def device_scanner(self) -> LoopScanner:
-        """Opened on first use in each process, as the service may fork after `__init__`."""
-        if self.__scanner is None or self.__scanner[0] != os.getpid():
+        """Opened on first use, since the extension adds this mixin after `__init__` has run."""
+        if self.__scanner is None:
             # Made here, so that it is green if eventlet has patched meanwhile.
             with vars(self).setdefault("_scanner_lock", threading.Lock()):
-                if self.__scanner is None or self.__scanner[0] != os.getpid():
-                    self.__scanner = os.getpid(), self.__open()
-        return self.__scanner[1]
+                self.__scanner = self.__scanner or self.__open()
+        return self.__scanner
 
     @property
     def mac_device_name_mappings(self) -> dict[str, str]:
@@ -49,6 +51,7 @@ class ScannerManagerMixin:
         return LoopScanner(
             self.scanner_prefixes,
             self.scanner_key,
-            receive_buffer=self.scanner_receive_buffer,
+            self.scanner_netns,
+            self.scanner_receive_buffer,
             background=True,
         )

@@ -5,6 +5,8 @@ For as long as the process lives:
 - `takeover` changes the classes of the stock loop and of its manager. Neutron's
   `main()` names both outright, and they call `super(Name, self)`, so the names
   must stay as they are.
+- The mixin overrides two private methods of the loop in `_common_agent`, as it has
+  no public step for one device or for the heartbeat.
 - `extension` finds the loop through the RPC server's first endpoint, since
   Neutron gives an extension no reference to it.
 - `sleeper` wraps the RPC endpoint's methods, to wake the loop. The sets that they
@@ -12,8 +14,6 @@ For as long as the process lives:
 - `launch` gives the agent's module its own `service.launch`, to get at the loop
   before it starts, and replaces oslo.log's `_get_binary_name`, so that the log
   file keeps the stock agent's name.
-- `scanner.config.loading` reads oslo.log's `_options`, the only place that says
-  which of its options are flags.
 
 For one call, with the helpers below:
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from scanner.neutron.links import LinkWatch
-from scanner.wakeup import Bell, Deadline, wait_readable
+from scanner.wakeup import Deadline, WakeupFd, wait_readable
 
 # libvirt makes a tap in several steps, which should all be seen by one scan.
 _QUIET, _LONGEST_SETTLE = 0.01, 0.03
@@ -19,22 +19,22 @@ _FIRST_REST = 0.05
 class Sleeper:
     def __init__(self, links: LinkWatch) -> None:
         self._links = links
-        self._bell: Bell | None = None
+        self._wakeup: WakeupFd | None = None
         self._interrupted = False
         self._rest = 0.0
         self._rpc_work_at = float("-inf")
 
     def __enter__(self) -> None:
-        self._bell = Bell()
+        self._wakeup = WakeupFd()
 
     def __exit__(self, *_: object) -> None:
-        bell, self._bell = self._bell, None
-        if bell is not None:
-            bell.close()
+        wakeup, self._wakeup = self._wakeup, None
+        if wakeup is not None:
+            wakeup.close()
 
     def wake_for_rpc(self) -> None:
-        if bell := self._bell:
-            bell.ring()
+        if wakeup := self._wakeup:
+            wakeup.set()
 
     def wake_now(self) -> None:
         self._interrupted = True
@@ -48,9 +48,13 @@ class Sleeper:
         self._rpc_work_at = now
 
     def sleep(self, seconds: float) -> None:
-        assert self._bell is not None
+        assert self._wakeup is not None
         deadline, had_rpc, scanner = Deadline(seconds), False, self._links.scanner
-        fds = [self._bell.fileno()] if scanner is None else [self._bell.fileno(), scanner.fileno()]
+        fds = (
+            [self._wakeup.fileno()]
+            if scanner is None
+            else [self._wakeup.fileno(), scanner.fileno()]
+        )
         while not self._interrupted and not self._links.read():
             left = deadline.left() or 0.0
             if had_rpc:
@@ -59,7 +63,7 @@ class Sleeper:
                 break
             next_read = self._links.seconds_to_next_read()
             if fds[0] in wait_readable(fds, left if next_read is None else min(left, next_read)):
-                self._bell.clear()
+                self._wakeup.clear()
                 had_rpc = True
             if scanner is not None:
                 scanner.settle(_QUIET, _LONGEST_SETTLE)
@@ -67,11 +71,11 @@ class Sleeper:
 
     def back_off(self, seconds: float) -> None:
         """Sleep through everything but `wake_now`, without touching the scanner."""
-        assert self._bell is not None
+        assert self._wakeup is not None
         deadline = Deadline(seconds)
         while not self._interrupted and (left := deadline.left()):
-            wait_readable([self._bell.fileno()], left)
-            self._bell.clear()
+            wait_readable([self._wakeup.fileno()], left)
+            self._wakeup.clear()
         self._interrupted = False
 
 

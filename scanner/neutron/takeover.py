@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from scanner.core.errors import ScannerError
-from scanner.core.text import describe
 from scanner.devices import DeviceScanner
 from scanner.neutron import settings
 from scanner.neutron.antispoofing import KeptAntiSpoofingMixin
@@ -33,10 +32,7 @@ def take_over(loop: Any) -> None:
     if missing := [name for name in OVERRIDES if not hasattr(loop, name)]:
         raise ScannerError(f"the loop of this Neutron release has no {', '.join(missing)}")
     options = settings.read()
-    try:
-        DeviceScanner().close()
-    except OSError as error:
-        raise ScannerError(f"cannot read links over netlink: {describe(error)}") from None
+    DeviceScanner().close()  # it raises if netlink is not allowed here
 
     scope = {**_STOCK_MANAGERS[manager_name], "scanner_receive_buffer": options["receive_buffer"]}
     retries = {f"scanner_{name}": options[name] for name in settings.RETRY_OPTIONS}

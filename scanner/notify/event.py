@@ -16,7 +16,7 @@ def timestamp() -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    """One piece of news about a port."""
+    """One thing that happened to a port."""
 
     seq: int
     time: str  # ISO 8601, in UTC

@@ -56,11 +56,11 @@ class JsonLinesSink(Sink):
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
         if stat.S_ISREG(os.fstat(self._fd).st_mode):
             with contextlib.suppress(PermissionError):
-                _mend_last_line(path, self._fd)
+                _finish_last_line(path, self._fd)
         return self._fd
 
 
-def _mend_last_line(path: str | os.PathLike[str], fd: int) -> None:
+def _finish_last_line(path: str | os.PathLike[str], fd: int) -> None:
     """Take back half a line left by a full disk or a kill; its event comes again."""
     with open(path, "rb") as file:
         start = file.seek(max(0, os.fstat(fd).st_size - 4096))

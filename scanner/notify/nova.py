@@ -37,7 +37,7 @@ class NovaSink(Sink):
         self._adapter = adapter
         self._patience = check_seconds("patience", patience)
         self._outbox = Outbox()
-        self._moved = threading.Condition()
+        self._progress = threading.Condition()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self._ports_at_once = _MOST_PORTS
@@ -46,7 +46,7 @@ class NovaSink(Sink):
 
     def deliver(self, events: Sequence[Event]) -> None:
         """Queue the plugs and unplugs that have a `server_id`. It never waits for Nova."""
-        with self._moved:
+        with self._progress:
             for event in events:
                 if event.server_id and event.port_id and event.event in (PLUGGED, UNPLUGGED):
                     if _server_uuid(event):
@@ -56,31 +56,31 @@ class NovaSink(Sink):
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="nova-sink", daemon=True)
                 self._thread.start()
-            self._moved.notify_all()
+            self._progress.notify_all()
 
     def backlog(self) -> tuple[Sequence[int], str | None]:
-        with self._moved:
+        with self._progress:
             seqs = self._outbox.seqs()
             return seqs, (self._error or self._outbox.why_deferred()) if seqs else None
 
     def flush(self, timeout: float | None = None) -> bool:
         """Wait until nothing is left to send."""
-        with self._moved:
-            return self._moved.wait_for(lambda: not self._outbox.ports, timeout)
+        with self._progress:
+            return self._progress.wait_for(lambda: not self._outbox.ports, timeout)
 
     def close(self) -> None:
         """Stop sending, and drop what is queued; `flush` first to keep it."""
         self._closing.set()
-        with self._moved:
-            self._moved.notify_all()
+        with self._progress:
+            self._progress.notify_all()
 
     def _run(self) -> None:
         while True:
-            with self._moved:
+            with self._progress:
                 while not (batch := self._outbox.batch(self._ports_at_once)):
                     if self._closing.is_set():
                         return
-                    self._moved.wait(self._outbox.next_in())
+                    self._progress.wait(self._outbox.next_in())
             if self._closing.is_set():
                 return
             try:
@@ -88,9 +88,9 @@ class NovaSink(Sink):
                 problem = f"Nova answered {status}"
             except Exception as error:
                 status, codes, problem = 0, [], _URL_PASSWORD.sub(r"\1:***@", describe(error))
-            with self._moved:
-                pause = self._judge(batch, status, codes, problem)
-                self._moved.notify_all()
+            with self._progress:
+                pause = self._handle_answer(batch, status, codes, problem)
+                self._progress.notify_all()
             self._closing.wait(pause)
 
     def _post(self, events: list[Event]) -> tuple[int, list[int]]:
@@ -122,14 +122,14 @@ class NovaSink(Sink):
         except (ValueError, KeyError, TypeError):
             raise ValueError("the answer is not Nova's list of events") from None
 
-    def _judge(
+    def _handle_answer(
         self, batch: dict[Key, list[Event]], status: int, codes: list[int], problem: str
     ) -> float:
         """Act on one answer, and return how long to pause before the next request."""
         if codes:
             answers = iter(codes)
             for key, events in batch.items():
-                self._settle(key, events, max(next(answers) for _ in events))
+                self._handle_code(key, events, max(next(answers) for _ in events))
             if self._error:
                 LOG.warning("Nova takes events again")
             self._ports_at_once = min(2 * self._ports_at_once, _MOST_PORTS)
@@ -138,19 +138,20 @@ class NovaSink(Sink):
         if status in (400, 413, 500):
             # One port may be the cause: halving finds it, and the others get through.
             if len(batch) == 1:
-                self._settle(*next(iter(batch.items())), status)
+                self._handle_code(*next(iter(batch.items())), status)
             self._ports_at_once = (len(batch) + 1) // 2
             if status != 500:
                 return 0
             for key in batch:
                 self._outbox.send_last(key)
-        self._outages += status != 500 or len(batch) > 1  # a lone port backs off by itself
+        if status != 500 or len(batch) > 1:  # a lone port backs off by itself
+            self._outages += 1
         if problem != self._error:
             LOG.error("Cannot send events to Nova; they wait: %s", problem)
         self._error = problem
         return BACKOFF.delay(max(1, self._outages))
 
-    def _settle(self, key: Key, events: list[Event], code: int) -> None:
+    def _handle_code(self, key: Key, events: list[Event], code: int) -> None:
         if code >= 500:
             self._outbox.defer(key, f"Nova answered {code} for port {printable(key[1])}")
             return

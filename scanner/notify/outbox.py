@@ -35,7 +35,7 @@ class Outbox:
         key = key_of(event)
         queued = self.ports.get(key, []) if event.event == PLUGGED else []
         self.ports[key] = [*(old for old in queued if old.event == UNPLUGGED), event]
-        self._deferred_at.pop(key, None)  # new news gets the whole patience
+        self._deferred_at.pop(key, None)  # a new event gets the whole patience
 
     def batch(self, most_ports: int) -> dict[Key, list[Event]]:
         """Return the first ports that may be sent. They stay until `remove`."""

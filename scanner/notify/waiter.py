@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from scanner.core.errors import ConfigError, ScannerError
+from scanner.core.ports import normalize_id
 from scanner.core.retry import check_seconds
 from scanner.core.text import listing, printable
 from scanner.notify.event import FAILED, PLUGGED, UNPLUGGED, Event
@@ -70,7 +71,7 @@ class Waiter:
         plugged: Iterable[str] = (),
         catch_up: Callable[[float | None], object] | None = None,
     ) -> None:
-        self._plugged = set(map(_spelling, plugged))
+        self._plugged = set(map(_name_of, plugged))
         self._catch_up = catch_up
         self._lock = threading.Lock()
         self._waits: dict[str, list[_Wait]] = {}
@@ -91,7 +92,7 @@ class Waiter:
     def notify(self, event: Event) -> None:
         """Take one event, from any thread. It never blocks for long."""
         with self._lock:
-            for port in {_spelling(name) for name in (event.device, event.port_id) if name}:
+            for port in {_name_of(name) for name in (event.device, event.port_id) if name}:
                 if event.event == PLUGGED:
                     self._plugged.add(port)
                 elif event.event == UNPLUGGED:
@@ -123,7 +124,7 @@ class Waiter:
         plugged. All share one `timeout`, which starts when the block ends.
         The list that is yielded fills with the events that counted.
         """
-        names = set(map(_spelling, [ports] if isinstance(ports, str) else ports))
+        names = set(map(_name_of, [ports] if isinstance(ports, str) else ports))
         steps = [events] if isinstance(events, str) else list(events)
         if not steps or not {PLUGGED, UNPLUGGED, FAILED}.issuperset(steps):
             raise ConfigError(f"events are plugged, unplugged or failed, not {events!r}")
@@ -149,8 +150,10 @@ class Waiter:
             if self._ended:
                 raise ScannerError(self._ended)
             for port in ports:
-                waived = steps[0] == UNPLUGGED and port not in self._plugged
-                if left := steps[waived:]:
+                left = list(steps)
+                if left[0] == UNPLUGGED and port not in self._plugged:
+                    del left[0]  # no such event will come
+                if left:
                     wait.missing[port] = left
                     self._waits.setdefault(port, []).append(wait)
 
@@ -161,7 +164,7 @@ class Waiter:
                     self._waits[port] = others
 
 
-def _spelling(port: str) -> str:
+def _name_of(port: str) -> str:
     if not isinstance(port, str):
         raise TypeError(f"a port is named by its id or its device, not by {port!r}")
-    return port.lower() if len(port) == 36 else port  # a UUID; no link name is that long
+    return normalize_id(port)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
+from scanner.cli.demo.links import LinkMaker
 from scanner.netlink import namespace
-from scanner.netlink.lab import Lab
 from scanner.netlink.writer import Writer
 
 MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
@@ -53,7 +53,7 @@ class SharedWriter(Writer):
             return super()._ask(*args, **fields)
 
 
-class Host(Lab):
+class Host(LinkMaker):
     """A new namespace, which the calling thread and its later children are in."""
 
     def __init__(self):

@@ -2,12 +2,12 @@
 
 import pytest
 
-from scanner import DeviceScanner
 from scanner.agent import BridgeWiring
 from scanner.agent.bindings import Bindings
+from scanner.agent.journal.store import Store
 from scanner.agent.reconciler import Reconciler
-from scanner.agent.store import Store
 from scanner.core.retry import RetryPolicy
+from scanner.devices import LoopScanner
 
 GRACE = 5
 
@@ -33,7 +33,7 @@ class Spy(BridgeWiring):
 class Rig:
     def __init__(self, host, clock, receive_buffer=None):
         self.host, self.clock, self.wiring = host, clock, Spy()
-        self.devices = DeviceScanner(("tap", "brq"), receive_buffer=receive_buffer)
+        self.devices = LoopScanner(("tap", "brq"), receive_buffer=receive_buffer)
         self.bindings, self.store = Bindings(True, {}), Store(None, "here")
         self.reconciler = Reconciler(self.devices, self.bindings, self.wiring, self.store, clock)
         self.reconciler.attach_grace = GRACE

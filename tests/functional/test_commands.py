@@ -130,3 +130,23 @@ def test_wrong_usage_exits_with_2_and_the_cause(arguments, cause):
 
 def test_version():
     assert run("--version").stdout == f"l2-scanner {scanner.__version__}\n"
+
+
+def test_list_chooses_by_kind_of_any_name_unless_a_prefix_is_given(host):
+    for name, kind in [("br0", "bridge"), ("tapbr", "bridge"), ("tapveth", "veth")]:
+        host.add(name, kind)
+
+    def listed(*flags):
+        return [link["name"] for link in json.loads(run("list", "--json", *flags).stdout)]
+
+    assert listed("--kind", "bridge") == ["br0", "tapbr"]
+    assert listed("--kind", "bridge,veth", "--prefix", "tap") == ["tapbr", "tapveth"]
+
+
+def test_watch_chooses_by_kind(host, spawn):
+    host.add("tapveth", "veth")
+    host.add("vbr0", "bridge")
+
+    watch = spawn("watch", "--json", "--kind", "bridge")
+
+    assert json.loads(until(lambda: watch.out)[0])["device"] == "vbr0"

@@ -36,7 +36,11 @@ def replug(port):
 
 
 def in_child(code):
-    return [sys.executable, "-c", f"from scanner.netlink.lab import Lab; lab = Lab(); {code}"]
+    return [
+        sys.executable,
+        "-c",
+        f"from scanner.cli.demo.links import LinkMaker; maker = LinkMaker(); {code}",
+    ]
 
 
 def test_events_go_to_stdout_and_logs_do_not(host, daemon):
@@ -309,7 +313,7 @@ def test_systemd_hears_of_readiness_liveness_and_the_stop(daemon, tmp_path):
 
 class TestWait:
     def test_it_waits_around_a_rebuild(self, running):
-        rebuild = in_child(f"lab.rebuild({A.device!r}, True)")
+        rebuild = in_child(f"maker.rebuild({A.device!r}, True)")
         result = running.run(
             "wait", "--device", A.id, "--event", "unplugged,plugged", "--", *rebuild
         )

@@ -29,8 +29,8 @@ def message(host):
 
 
 def injected(devices, datagram):
-    devices._monitor._socket = Injecting(devices._monitor._socket)
-    devices._monitor._socket.queue.append(datagram)
+    devices._source._socket = Injecting(devices._source._socket)
+    devices._source._socket.queue.append(datagram)
     return devices.scan_devices()
 
 

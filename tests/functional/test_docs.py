@@ -100,14 +100,14 @@ def test_telling_nova():
 
 
 def test_hotplug(neighbour):
-    lab = neighbour.host
-    lab.add("eth0", "veth")
+    maker = neighbour.host
+    maker.add("eth0", "veth")
     appliance = SimpleNamespace(
         netns=neighbour.name,
-        attach=lambda mac: lab.add(f"eth{mac[-1]}", "veth", address=mac),
-        detach=lambda mac: lab.delete("eth0"),
+        attach=lambda mac: maker.add(f"eth{mac[-1]}", "veth", address=mac),
+        detach=lambda mac: maker.delete("eth0"),
     )
     names = {"appliance": appliance}
     exec(block("docs/nova.md", "HotplugReconciler"), names)
 
-    assert names["progress"].converged and lab.writer.find("eth0") is None
+    assert names["progress"].converged and maker.writer.find("eth0") is None

@@ -1,6 +1,7 @@
 """A scanner among threads, event loops, namespaces and users."""
 
 import asyncio
+import contextlib
 import os
 import resource
 import select
@@ -11,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from scanner import DeviceScanner, ScannerError
+from scanner.netlink import messages
+from tests.functional.host import Neighbour
 from tests.functional.processes import python
 from tests.helpers import PATIENCE, signalled, until
 
@@ -30,7 +33,7 @@ def sleeping(devices):
 
         def start():
             future = pool.submit(devices.wait, PATIENCE)
-            until(devices._sleeper.locked)
+            until(devices._waker._one_sleeper.locked)
             return future
 
         yield start
@@ -108,7 +111,7 @@ def test_close_wakes_a_waiter(devices, sleeping):
 
 
 def test_a_signal_handler_may_close(devices):
-    with signalled(devices.close, when=devices._sleeper.locked):
+    with signalled(devices.close, when=devices._waker._one_sleeper.locked):
         assert devices.wait() is False
 
 
@@ -179,9 +182,9 @@ import eventlet; eventlet.monkey_patch()
 import select
 from scanner import DeviceScanner
 from scanner.agent import Agent, Port
-from scanner.netlink.lab import Lab
+from scanner.cli.demo.links import LinkMaker
 
-lab = Lab()
+maker = LinkMaker()
 with DeviceScanner(background={background}) as devices:
     info = devices.scan_devices()
     waits = [eventlet.spawn(devices.wait, {PATIENCE}) for _ in range(2)]
@@ -189,7 +192,7 @@ with DeviceScanner(background={background}) as devices:
     eventlet.sleep(0)
     with DeviceScanner(netns="other") as there:
         print(*there.get_all_devices())
-    lab.add_tap("tap0")
+    maker.add_tap("tap0")
     print(*devices.get_all_devices(), *(wait.wait() for wait in waits), len(selected.wait()[0]))
     print(*devices.scan_devices(info)["added"])
     last = eventlet.spawn(devices.wait)
@@ -275,3 +278,89 @@ def test_another_system_gets_a_clear_error(mocker):
 
     with pytest.raises(ScannerError, match="needs Linux"):
         DeviceScanner()
+
+
+def test_both_loops_see_a_rebuild_and_end_at_a_close(host, devices):
+    async def main():
+        seen = []
+        async for changes in devices:
+            seen.append(changes.replugged)
+            devices.close() if changes.replugged else host.rebuild("tap0")
+        return seen
+
+    loop = iter(devices)
+    assert next(loop).added == {"tap0"}
+    host.rebuild("tap0")
+    assert next(loop).replugged == {"tap0"}
+    assert asyncio.run(main()) == [set(), {"tap0"}] and list(loop) == []
+
+
+def test_kinds_choose_links_of_any_name(host):
+    with DeviceScanner(None, kinds="bridge") as bridges, DeviceScanner(kinds=["veth"]) as veths:
+        for name, kind in [("br0", "bridge"), ("tapbr", "bridge"), ("tapveth", "veth")]:
+            host.add(name, kind)
+
+        assert bridges.get_all_devices() == {"br0", "tapbr"}
+        assert veths.get_all_devices() == {"tapveth"}
+
+
+def test_a_guest_that_opens_its_tap_is_a_change_only_for_who_asks(host, real_taps, devices):
+    host.set("tap0", up=True)
+    with DeviceScanner(also_report=["carrier"]) as asking:
+        assert not asking.scan_changes().links["tap0"].carrier
+        devices.scan_changes()
+        with open(host.open_tap("tap0")):
+            assert asking.wait(PATIENCE) and asking.scan_changes().links["tap0"].carrier
+            assert not devices.wait(0)
+
+
+def test_a_namespace_that_is_deleted_or_made_again_shows_as_stale(neighbour, devices):
+    with DeviceScanner(netns=neighbour.name) as there:
+        assert not there.is_stale() and not devices.is_stale()
+        neighbour.close()
+        assert there.is_stale()
+        with contextlib.closing(Neighbour(neighbour.name)):
+            assert there.is_stale()
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_250_scanners_fit_the_usual_limit_and_running_out_says_so(host, neighbour, background):
+    output = python(f"""
+import errno, os, resource
+from scanner import DeviceScanner, ScannerError
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+scanners = []
+try:
+    while True:
+        scanners.append(DeviceScanner(netns="other", receive_buffer=4096, background={background}))
+        scanners[-1].fileno()
+except ScannerError as error:
+    print(len(scanners) >= 250, "Too many open files" in str(error))
+""")
+
+    assert output == "True True\n"
+
+
+def test_a_link_that_an_interrupted_dump_skipped_is_not_taken_for_gone(host, mocker):
+    """Older kernels can skip one. This kernel cannot, so its replies are edited."""
+    for name in ("tap0", "tap1", "tapgone"):
+        host.add_tap(name)
+    with DeviceScanner(receive_buffer=4096) as devices:
+        devices.scan_changes()
+        request = devices._source._channel.request
+
+        def skipping(kind, flags, body):
+            for reply, reply_flags, data in request(kind, flags, body):
+                if flags != messages.NLM_F_DUMP:
+                    yield reply, reply_flags, data
+                elif b"tap0\0" not in data:
+                    yield reply, reply_flags | messages.NLM_F_DUMP_INTR, data
+
+        mocker.patch.object(devices._source._channel, "request", skipping)
+        host.flood("tap1")
+        host.delete("tapgone")
+        changes = devices.scan_changes()
+
+    assert (changes.removed, changes.replugged) == ({"tapgone"}, set())
+    assert changes.updated == {"tap0", "tap1"}

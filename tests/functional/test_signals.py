@@ -9,34 +9,9 @@ import pytest
 
 from scanner import DeviceScanner, ScannerError
 from tests.functional.processes import python
-from tests.helpers import PATIENCE
+from tests.helpers import PATIENCE, AsleepError, interrupted
 
 READERS = "scanner.core.tracker", "scanner.netlink.monitor"
-
-
-class AsleepError(Exception):
-    pass
-
-
-def interrupted(call, line, handler, modules="scanner."):
-    """Run `handler` before that line of `call`. Return the result, and whether it got so far."""
-    lines = itertools.count()
-
-    def trace(frame, event, _):
-        in_scanner = frame.f_globals["__name__"].startswith(modules)
-        if in_scanner and event == "line" and next(lines) == line:
-            handler()
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        result = call()
-    except (AsleepError, ScannerError) as error:
-        result = error
-    finally:
-        sys.settrace(before)
-    return result, next(lines) > line
 
 
 @pytest.mark.parametrize("handler", [lambda d: d.mark_updated("tap0"), DeviceScanner.close])
@@ -47,7 +22,7 @@ def test_a_wait_never_sleeps_through_a_mark_or_a_close(host, mocker, handler):
             raise AsleepError
 
     host.add_tap("tap0")
-    mocker.patch("scanner.devices.wait_readable", sleep)
+    mocker.patch("scanner.netlink.waker.wait_readable", sleep)
     for line in itertools.count():
         with DeviceScanner() as devices:
             devices.scan_changes()

@@ -368,5 +368,5 @@ def test_time_to_plugged_counts_from_when_port_and_device_are_both_there(host, r
     host.add_tap(VM.device)
     rig.run(100)
 
-    histogram = rig.reconciler.tally.report()["time_to_plugged"]
+    histogram = rig.reconciler.counters.report()["time_to_plugged"]
     assert (histogram["sum"], histogram["buckets"]["1.0"], histogram["buckets"]["5.0"]) == (5, 0, 1)

@@ -39,7 +39,6 @@ CONFIG = f"""\
 [DEFAULT]
 host = {HOST}
 core_plugin = ml2
-service_plugins = qos
 auth_strategy = noauth
 api_paste_config = {sys.prefix}/etc/neutron/api-paste.ini
 transport_url = {TRANSPORT}
@@ -68,20 +67,29 @@ token = token
 endpoint = {{nova}}/v2.1
 [ml2]
 type_drivers = local,flat,vxlan
-mechanism_drivers = {",".join(KINDS)},l2population
-extension_drivers = port_security,qos
+mechanism_drivers = {",".join(KINDS)}
+extension_drivers = port_security
 [experimental]
 linuxbridge = true
 [vxlan]
-l2_population = true
 local_ip = {LOCAL_IP}
 [macvtap]
 physical_interface_mappings = physnet:lower
 """
 
-# What tests add, so that they wait less. Neutron 29 batches events for a second at the least.
-QUICK = f"""\
+L2POPULATION = f"""\
+[ml2]
+mechanism_drivers = {",".join(KINDS)},l2population
+[vxlan]
+l2_population = true
+"""
+
+# More features and shorter waits. Neutron 29 batches events for a second at the least.
+FOR_TESTS = f"""{L2POPULATION}
+[ml2]
+extension_drivers = port_security,qos
 [DEFAULT]
+service_plugins = qos
 rpc_response_timeout = 15
 rpc_response_max_timeout = 15
 send_events_interval = {int(RELEASE > 25)}
@@ -129,7 +137,7 @@ def running(folder, stack_class=None, **how):
 
 
 class Stack:
-    def __init__(self, host, folder, settings=QUICK):
+    def __init__(self, host, folder, settings=FOR_TESTS):
         self.host, self.folder = host, folder
         self.processes = {}
         self.nova = FakeNova()

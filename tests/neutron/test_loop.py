@@ -52,7 +52,7 @@ def update(world, device):
 def lose_events(world):
     scanner = world.loop.mgr.device_scanner
     with scanner._lock:
-        scanner._monitor.behind = True
+        scanner._source.needs_dump = True
 
 
 def test_a_new_device_is_one_pass_though_we_change_it_ourselves(world):

@@ -9,7 +9,7 @@ from neutron.common import config
 from neutron.plugins.ml2.drivers.agent import _agent_manager_base as base
 from neutron.plugins.ml2.drivers.agent._common_agent import CommonAgentLoop
 
-from scanner.cli.poller import Poller
+from scanner.cli.demo.poller import Poller
 from scanner.netlink.writer import Writer
 from scanner.neutron import ScannerLoopMixin, ScannerManagerMixin
 from tests.helpers import until

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from scanner.config import loading, novaconfig, options
+from scanner.config import loading, novaconfig
+from scanner.config.sample import sample as sample_text
 from scanner.core.errors import ConfigError
 from tests.helpers import ROOT
 
@@ -105,7 +106,7 @@ def test_later_files_win_and_paths_start_at_the_file_that_names_them(tmp_path):
 
 def test_the_sample_is_current_and_shows_the_defaults(load):
     sample = (ROOT / "etc/l2-scanner.conf.sample").read_text()
-    assert sample == options.sample()
+    assert sample == sample_text()
 
     spelled_out = re.sub(r"^#(\w+ =)", r"\1", sample.partition("[nova]")[0], flags=re.MULTILINE)
     assert dict(load(spelled_out).scanner) == dict(load("").scanner)

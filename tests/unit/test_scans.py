@@ -1,6 +1,7 @@
-"""The short cuts in taking a scan, against the plain diff."""
+"""Both kinds of scan, against the plain diff."""
 
 import itertools
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -49,7 +50,7 @@ def test_the_changes_are_the_news_of_a_whole_scan(rounds):
     tracker, previous = Tracker(), diff_devices(None, (), {})
     for messages, lost, marks in rounds:
         feed(tracker, messages, lost)
-        as_a_list = {**previous, "current": list(previous["current"])}  # takes no short cut
+        as_a_list = {**previous, "current": list(previous["current"])}
         info, news = scans.whole(tracker, marks, as_a_list, False), scans.changes(tracker, marks)
         there = info["added"] | info["updated"] | info.changed
 
@@ -58,6 +59,8 @@ def test_the_changes_are_the_news_of_a_whole_scan(rounds):
         assert (news.replugged, news.changed) == (info.replugged, info.changed)
         assert news.links == {device: info.links[device] for device in there}
         assert news.timestamps == {device: info["timestamps"][device] for device in there}
+        assert news.removed_links == dict.fromkeys(info["removed"], mock.ANY)
+        assert bool(news) == tracker.has_changes() or marks
         tracker.mark_scanned()
         previous = info
 

@@ -5,19 +5,18 @@ from pathlib import Path
 import pytest
 
 from scanner import ScannerError
-from scanner.agent import store as store_module
-from scanner.agent.decide import Note, State
-from scanner.agent.delivery import Delivery, Subscriber
-from scanner.agent.statefile import Cursor
-from scanner.agent.store import Store
+from scanner.agent.decide import PendingEvent, State
+from scanner.agent.journal.delivery import Delivery, Subscriber
+from scanner.agent.journal.statefile import Cursor
+from scanner.agent.journal.store import Store
 from tests.helpers import PATIENCE, make_port, vm_port
 
 PORT = vm_port(1, mtu=1450)
 STATES = {
     PORT.device: State(True, PORT, 7, 7, plugged=True, attached=True, wired=PORT),
-    "tap\udcff'": State(stamp=8, ifindex=8, owed="added", wired=make_port(2), failed=True),
+    "tap\udcff'": State(stamp=8, ifindex=8, plug_reason="added", wired=make_port(2), failed=True),
 }
-PLUGGED = Note("plugged", "added", PORT, 7)
+PLUGGED = PendingEvent("plugged", "added", PORT, 7)
 
 
 @pytest.fixture

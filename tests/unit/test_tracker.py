@@ -31,7 +31,7 @@ def test_a_stamp_lasts_exactly_as_long_as_one_link_stands_for_the_device(steps):
                 assert stamp not in used and stamp % 2**32 == standing[device].ifindex
             used.add(stamp)
         changed = tracker.changed_since(tracker.scanned_at)
-        assert tracker.has_news() == bool(tracker.stamps != scanned or changed)
+        assert tracker.has_changes() == bool(tracker.stamps != scanned or changed)
         if scan:
             tracker.mark_scanned()
             scanned = dict(tracker.stamps)

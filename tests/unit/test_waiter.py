@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+from scanner.agent import Port
 from scanner.notify import PortFailedError, Waiter, WaitTimeoutError, split_vifs
 from tests.helpers import PATIENCE, SERVER, make_event
 
@@ -82,3 +83,12 @@ def test_vifs_are_split_by_when_their_event_comes(same_host, bind_time):
 
     plug_time = [vif["id"] for vif in vifs if vif["id"] not in bind_time]
     assert split_vifs(vifs, same_host) == (bind_time, plug_time)
+
+
+@pytest.mark.parametrize("port_id", [SERVER, SERVER.replace("-", "")])
+def test_an_id_in_upper_case_names_the_same_port(port_id):
+    waiter = Waiter()
+    with waiter.expect(port_id.upper(), timeout=0) as events:
+        waiter.notify(make_event("plugged", port_id=Port(port_id.upper(), "net").id))
+
+    assert len(events) == 1

@@ -1,4 +1,4 @@
-"""The state file on disk: its format, its lock, and the checks before it is used."""
+"""The state file on disk: its format, and the checks before it is used."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def encode_state(state: State) -> str:
             "ifindex": state.ifindex,
             "stale": state.stamp == _STALE,
             "plugged": state.plugged,
-            "owed": state.owed,
+            "owed": state.plug_reason,
             "attached": state.attached,
             "wired": state.wired and (state.wired == state.port or vars(state.wired)),
             "failed": state.failed,
@@ -74,31 +74,11 @@ def _decode_state(text: str) -> State:
         stamp=_STALE if row["stale"] else row["ifindex"],
         ifindex=row["ifindex"],
         plugged=row["plugged"],
-        owed=row["owed"],
+        plug_reason=row["owed"],
         attached=row["attached"],
         wired=port if row["wired"] is True else row["wired"] and Port(**row["wired"]),
         failed=row["failed"],
     )
-
-
-def lock(path: Path) -> int:
-    """Return a descriptor that keeps other agents off `path` until it is closed."""
-    import fcntl  # not on every system that may ask for --help
-
-    try:
-        if path.is_dir():
-            raise IsADirectoryError(0, "it is a directory")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # A file of its own: closing any descriptor of the database drops SQLite's locks.
-        fd = os.open(f"{path}.lock", os.O_RDONLY | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise ScannerError(f"cannot use state file {printable(path)}: {describe(error)}") from None
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(fd)
-        raise ScannerError(f"another agent is running on state file {printable(path)}") from None
-    return fd
 
 
 def load(path: Path | None) -> Contents:

@@ -6,8 +6,8 @@ import logging
 import threading
 from collections.abc import Callable
 
-from scanner.agent.delivery import Delivery
-from scanner.agent.store import Store
+from scanner.agent.journal.delivery import Delivery
+from scanner.agent.journal.store import Store
 from scanner.core.text import printable
 from scanner.notify.event import Event
 from scanner.notify.waiter import Waiter
@@ -37,7 +37,7 @@ class Publisher:
             for event in events:
                 self.waiter.notify(event)
         if events:
-            self._delivery.announce()
+            self._delivery.notify_new_events()
         for event in events:
             LOG.info("%s %s (%s)", printable(event.device), event.event, event.reason)
         return store.retry_at

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from scanner.agent.statefile import Cursor
-from scanner.agent.store import Store
+from scanner.agent.journal.statefile import Cursor
+from scanner.agent.journal.store import Store
 from scanner.core.errors import ConfigError
 from scanner.core.retry import RetryPolicy
 from scanner.core.text import describe, printable
@@ -36,11 +36,11 @@ class Subscriber(Sink):
                 return
             try:
                 self._callback(event)
-            except Exception:
+            except BaseException:  # sys.exit() too, which would end only this thread, in silence
                 LOG.exception("Subscriber %r raised on event %d", self._callback, event.seq)
 
 
-class _Follower:
+class _Feed:
     def __init__(self, sink: Sink, name: str | None, cursor: Cursor) -> None:
         self.sink = sink
         self.name = name  # only a sink with a name keeps its place across restarts
@@ -63,49 +63,49 @@ class Delivery:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._followers: list[_Follower] = []
-        self._moved = threading.Condition()
+        self._feeds: list[_Feed] = []
+        self._progress = threading.Condition()
 
     def add(self, sink: Sink, name: str | None) -> Callable[[], None]:
         """Start feeding `sink`, and return the call that stops it."""
         store = self._store
-        with self._moved:
-            if name is not None and any(other.name == name for other in self._followers):
+        with self._progress:
+            if name is not None and any(other.name == name for other in self._feeds):
                 raise ConfigError(f'there is a sink called "{printable(name)}" already')
             cursor = Cursor(store.head)
             if name is not None:
                 cursor = min(store.cursors.get(name, cursor), cursor, key=lambda each: each.seq)
                 store.save_cursor(name, cursor)
-            follower = _Follower(sink, name, cursor)
-            self._followers.append(follower)
-        follower.thread = threading.Thread(
-            target=self._follow, args=(follower,), name="l2-scanner-sink", daemon=True
+            feed = _Feed(sink, name, cursor)
+            self._feeds.append(feed)
+        feed.thread = threading.Thread(
+            target=self._follow, args=(feed,), name="l2-scanner-sink", daemon=True
         )
-        follower.thread.start()
-        return lambda: self._remove([follower])
+        feed.thread.start()
+        return lambda: self._remove([feed])
 
-    def announce(self) -> None:
-        with self._moved:
-            self._moved.notify_all()
+    def notify_new_events(self) -> None:
+        with self._progress:
+            self._progress.notify_all()
 
     def await_events(self, after: int, timeout: float) -> None:
-        with self._moved:
-            self._moved.wait_for(lambda: self._store.head > after, timeout)
+        with self._progress:
+            self._progress.wait_for(lambda: self._store.head > after, timeout)
 
     def slowest(self) -> int:
-        with self._moved:
-            return min((follower.done for follower in self._followers), default=self._store.head)
+        with self._progress:
+            return min((feed.done for feed in self._feeds), default=self._store.head)
 
     def drain(self, timeout: float | None) -> bool:
         """Wait until every sink has what is committed now."""
         head, caller = self._store.head, threading.current_thread()
-        with self._moved:
-            return self._moved.wait_for(
-                lambda: all(f.done >= head or f.thread is caller for f in self._followers), timeout
+        with self._progress:
+            return self._progress.wait_for(
+                lambda: all(f.done >= head or f.thread is caller for f in self._feeds), timeout
             )
 
     def status(self) -> list[dict[str, Any]]:
-        with self._moved:
+        with self._progress:
             head = self._store.head
             return [
                 {
@@ -114,68 +114,68 @@ class Delivery:
                     "lost": f.lost,
                     "error": f.error,
                 }
-                for f in self._followers
+                for f in self._feeds
             ]
 
     def close(self) -> None:
-        self._remove(list(self._followers))
+        self._remove(list(self._feeds))
 
-    def _remove(self, followers: list[_Follower]) -> None:
-        with self._moved:
-            self._followers = [other for other in self._followers if other not in followers]
-            for follower in followers:
-                follower.stopping.set()
-            self._moved.notify_all()
+    def _remove(self, feeds: list[_Feed]) -> None:
+        with self._progress:
+            self._feeds = [other for other in self._feeds if other not in feeds]
+            for feed in feeds:
+                feed.stopping.set()
+            self._progress.notify_all()
         deadline = Deadline(0.5)  # a sink that is stuck is left behind
-        for follower in followers:
-            if follower.thread and follower.thread is not threading.current_thread():
-                follower.thread.join(deadline.left())
+        for feed in feeds:
+            if feed.thread and feed.thread is not threading.current_thread():
+                feed.thread.join(deadline.left())
 
-    def _follow(self, follower: _Follower) -> None:
+    def _follow(self, feed: _Feed) -> None:
         events: list[Event] = []
-        given, again = follower.cursor  # `again` was in the sink's queue at the last stop
+        given, again = feed.cursor  # `again` was in the sink's queue at the last stop
         failures = 0
-        while self._await_work(follower):
+        while self._await_work(feed):
             try:
-                events = events or self._read(follower, given, again)
+                events = events or self._read(feed, given, again)
                 if events:
-                    follower.sink.deliver(events)
+                    feed.sink.deliver(events)
                     given, events = max(given, events[-1].seq), []
                 again = ()
-                self._advance(follower, given)
+                self._advance(feed, given)
                 if failures:
-                    LOG.warning("Sink %s takes events again", follower.label)
+                    LOG.warning("Sink %s takes events again", feed.label)
                 failures = 0
-            except Exception as error:
-                if describe(error) != follower.error:
-                    LOG.error("Sink %s is down; events wait: %s", follower.label, describe(error))
-                follower.error = describe(error)
+            except BaseException as error:
+                if describe(error) != feed.error:
+                    LOG.error("Sink %s is down; events wait: %s", feed.label, describe(error))
+                feed.error = describe(error)
                 failures += 1
-                follower.stopping.wait(_BACKOFF.delay(failures))
-        follower.sink.close()
+                feed.stopping.wait(_BACKOFF.delay(failures))
+        feed.sink.close()
 
-    def _await_work(self, follower: _Follower) -> bool:
-        with self._moved:
-            self._moved.wait_for(
-                lambda: follower.stopping.is_set() or self._store.head > follower.cursor.seq,
-                _BACKLOG_POLL if follower.cursor.held else None,
+    def _await_work(self, feed: _Feed) -> bool:
+        with self._progress:
+            self._progress.wait_for(
+                lambda: feed.stopping.is_set() or self._store.head > feed.cursor.seq,
+                _BACKLOG_POLL if feed.cursor.held else None,
             )
-        return not follower.stopping.is_set()
+        return not feed.stopping.is_set()
 
-    def _read(self, follower: _Follower, after: int, also: tuple[int, ...]) -> list[Event]:
+    def _read(self, feed: _Feed, after: int, also: tuple[int, ...]) -> list[Event]:
         events = self._store.read(after, also)
         last = max(after, events[-1].seq) if events else after
         if lost := last - after + len(also) - len(events):
-            follower.lost += lost
-            LOG.error("Sink %s fell behind the journal and lost %d events", follower.label, lost)
+            feed.lost += lost
+            LOG.error("Sink %s fell behind the journal and lost %d events", feed.label, lost)
         return events
 
-    def _advance(self, follower: _Follower, given: int) -> None:
-        held, follower.error = follower.sink.backlog()
+    def _advance(self, feed: _Feed, given: int) -> None:
+        held, feed.error = feed.sink.backlog()
         cursor = Cursor(given, tuple(sorted(held)))
-        if cursor != follower.cursor:
-            if follower.name is not None and not follower.stopping.is_set():
-                self._store.save_cursor(follower.name, cursor)
-            with self._moved:
-                follower.cursor = cursor
-                self._moved.notify_all()
+        if cursor != feed.cursor:
+            if feed.name is not None and not feed.stopping.is_set():
+                self._store.save_cursor(feed.name, cursor)
+            with self._progress:
+                feed.cursor = cursor
+                self._progress.notify_all()

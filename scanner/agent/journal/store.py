@@ -13,9 +13,10 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from scanner.agent import statefile
-from scanner.agent.decide import Note, State
-from scanner.agent.statefile import Cursor
+from scanner.agent.decide import PendingEvent, State
+from scanner.agent.journal import statefile
+from scanner.agent.journal.lock import StateLock
+from scanner.agent.journal.statefile import Cursor
 from scanner.core.errors import ScannerError
 from scanner.core.text import describe, printable
 from scanner.notify.event import Event, timestamp
@@ -36,7 +37,7 @@ class Store:
 
     def __init__(self, path: Path | None, space: str) -> None:
         self.path = path
-        self._file_lock = None if path is None else statefile.lock(path)
+        self._file_lock = None if path is None else StateLock(path)
         self._db: sqlite3.Connection | None = None
         self._lock = threading.Lock()
         self._closed = False
@@ -74,14 +75,14 @@ class Store:
                 return None
         return f"state file {printable(self.path)} was deleted or replaced; restart the agent"
 
-    def stage(self, device: str, state: State, notes: Iterable[Note]) -> None:
+    def stage(self, device: str, state: State, events: Iterable[PendingEvent]) -> None:
         if state != self.states.get(device, State()):
             self._devices.add(device)
             if state == State():
                 del self.states[device]
             else:
                 self.states[device] = state
-        for event, reason, port, ifindex in notes:
+        for event, reason, port, ifindex in events:
             self._seq += 1
             port_id, server_id = (port.id, port.server_id) if port else (None, None)
             self._events.append(
@@ -145,7 +146,7 @@ class Store:
             if self._db is not None:
                 self._db.close()
             if self._file_lock is not None:
-                os.close(self._file_lock)
+                self._file_lock.close()
             self._db = self._file_lock = None
 
     def _connection(self) -> sqlite3.Connection:

@@ -7,13 +7,13 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from scanner.agent.decide import Note, State
+from scanner.agent.decide import PendingEvent, State
 from scanner.notify.event import FAILED, PLUGGED, UNPLUGGED
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 300.0)
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         self.failed_attempts = 0
         self._events = dict.fromkeys((PLUGGED, UNPLUGGED, FAILED), 0)
@@ -22,16 +22,16 @@ class Tally:
         self._pluggable_at: dict[str, float] = {}
 
     def count(
-        self, device: str, state: State, notes: Iterable[Note], seen: float, now: float
+        self, device: str, state: State, events: Iterable[PendingEvent], seen: float, now: float
     ) -> None:
         """Take one step's outcome; `seen` is when the loop learned of its cause."""
         since = self._pluggable_at.pop(device, seen)
-        for note in notes:
-            self._events[note.event] += 1
-            if note.event == PLUGGED:
+        for pending in events:
+            self._events[pending.event] += 1
+            if pending.event == PLUGGED:
                 self._buckets[bisect.bisect_left(BUCKETS, now - since)] += 1
                 self._seconds += now - since
-        if state.owed and state.port and state.port.admin_state_up:
+        if state.plug_reason and state.port and state.port.admin_state_up:
             self._pluggable_at[device] = since
 
     def report(self) -> dict[str, Any]:

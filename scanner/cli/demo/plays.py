@@ -11,12 +11,12 @@ from typing import Any
 
 from scanner import DeviceScanner, diff_devices
 from scanner.agent import Agent, Port
-from scanner.cli.poller import Poller
+from scanner.cli.demo.links import LinkMaker
+from scanner.cli.demo.poller import Poller
 from scanner.cli.terminal import table
 from scanner.config.loading import Config
 from scanner.hotplug import HotplugReconciler
 from scanner.netlink import namespace
-from scanner.netlink.lab import Lab
 from scanner.notify import Event, WaitTimeoutError, split_vifs
 
 Rows = list[tuple[str, str, str]]
@@ -28,12 +28,12 @@ _SCANS = ("", "polling, as Neutron does today", "l2-scanner")
 def demo(config: Config, args: argparse.Namespace) -> int:
     namespace.unshare()
     logging.getLogger("scanner.hotplug").disabled = not config.conf.debug  # it fails on purpose
-    plays: list[tuple[str, tuple[str, str, str], Callable[[Lab], Rows]]] = [
+    plays: list[tuple[str, tuple[str, str, str], Callable[[LinkMaker], Rows]]] = [
         ("A VM is rebuilt between two polls: its tap is deleted and made again.", _SCANS, _rebuild),
         (
             "The same, and the new tap has the old ifindex.",
             _SCANS,
-            lambda lab: _rebuild(lab, same_ifindex=True),
+            lambda maker: _rebuild(maker, same_ifindex=True),
         ),
         (
             "The tap goes in the middle of a poll, so its ifindex reads as None.",
@@ -51,20 +51,20 @@ def demo(config: Config, args: argparse.Namespace) -> int:
             _endless_hotplug,
         ),
     ]
-    with contextlib.closing(Lab()) as lab:
-        links = "taps" if lab.real_taps else "veths named as taps, since only root may make taps"
+    with contextlib.closing(LinkMaker()) as maker:
+        links = "taps" if maker.real_taps else "veths named as taps, since only root may make taps"
         print(f"In a throwaway network namespace, with real {links}.")
         for number, (story, header, play) in enumerate(plays, 1):
             print(f"\n{number}. {story}")
-            print("   " + table(header, play(lab)).replace("\n", "\n   "), flush=True)
+            print("   " + table(header, play(maker)).replace("\n", "\n   "), flush=True)
     print('\nThe poller\'s "events" are those that Neutron sends to Nova after such a scan.')
     return 0
 
 
 @contextlib.contextmanager
-def _watched_tap(lab: Lab) -> Iterator[tuple[Poller, Callable[[], str]]]:
+def _watched_tap(maker: LinkMaker) -> Iterator[tuple[Poller, Callable[[], str]]]:
     """Yield a poller that has seen the tap, and a call for our loop's events since."""
-    lab.add_tap(_TAP)
+    maker.add_tap(_TAP)
     poller = Poller()
     poller.poll()
     events: list[Event] = []
@@ -77,7 +77,7 @@ def _watched_tap(lab: Lab) -> Iterator[tuple[Poller, Callable[[], str]]]:
             return ", then ".join(event.event for event in events) or "nothing"
 
         yield poller, heard
-    lab.delete(_TAP)
+    maker.delete(_TAP)
 
 
 def _reported(scan: Mapping[str, Any]) -> str:
@@ -90,10 +90,10 @@ def _neutron_sends(poller: Poller, scan: Mapping[str, Any]) -> list[str]:
     return ["unplugged"] * len(scan["removed"]) + ["plugged"] * len(wired)
 
 
-def _rebuild(lab: Lab, same_ifindex: bool = False) -> Rows:
-    with _watched_tap(lab) as (poller, heard), DeviceScanner() as devices:
+def _rebuild(maker: LinkMaker, same_ifindex: bool = False) -> Rows:
+    with _watched_tap(maker) as (poller, heard), DeviceScanner() as devices:
         before = devices.scan_devices()
-        lab.rebuild(_TAP, same_ifindex)
+        maker.rebuild(_TAP, same_ifindex)
         polled = poller.poll()
         return [
             ("scan", _reported(polled), _reported(devices.scan_devices(before))),
@@ -101,13 +101,13 @@ def _rebuild(lab: Lab, same_ifindex: bool = False) -> Rows:
         ]
 
 
-def _stamp_from_none(lab: Lab) -> Rows:
+def _stamp_from_none(maker: LinkMaker) -> Rows:
     rows, sent = [], []
-    with _watched_tap(lab) as (poller, heard):
+    with _watched_tap(maker) as (poller, heard):
         # Our scanner never yields None, so our diff is given the poller's stamps.
         ours = diff_devices(None, poller.stamps, poller.stamps)
         names = poller.names()
-        for change in (lab.delete, lab.add_tap):
+        for change in (maker.delete, maker.add_tap):
             old = poller.stamps[_TAP]
             change(_TAP)
             polled = poller.poll(names)
@@ -117,12 +117,12 @@ def _stamp_from_none(lab: Lab) -> Rows:
         return [*rows, ("events", ", then ".join(sent) or "nothing", heard())]
 
 
-def _event_before_the_waiter(lab: Lab) -> Rows:
+def _event_before_the_waiter(maker: LinkMaker) -> Rows:
     early, late = Port("early", "net"), Port("late", "net")
     bind_time, plug_time = split_vifs(
         [{"id": early.id, "type": "ovs", "details": {"ovs_hybrid_plug": True}}, {"id": late.id}]
     )
-    lab.add_tap(early.device)
+    maker.add_tap(early.device)
     with Agent(ports=[early]) as agent:
         agent.start()
 
@@ -142,18 +142,18 @@ def _event_before_the_waiter(lab: Lab) -> Rows:
             agent.set_ports([early, late])
 
         def plug() -> None:
-            lab.add_tap(late.device)
+            maker.add_tap(late.device)
 
         leave()
         bind()
         after = outcome(bind_time, lambda: None, timeout=0.2), outcome(plug_time, plug)
-        lab.delete(late.device)
+        maker.delete(late.device)
         leave()
         around = outcome(bind_time, bind), outcome(plug_time, plug)
     return [("bind-time port", after[0], around[0]), ("plug-time port", after[1], around[1])]
 
 
-def _endless_hotplug(lab: Lab) -> Rows:
+def _endless_hotplug(maker: LinkMaker) -> Rows:
     macs = {f"02:00:00:00:00:0{letter}": f"nic{letter}" for letter in "abc"}
     a, b, c = macs
     attempts: list[str] = []
@@ -162,7 +162,7 @@ def _endless_hotplug(lab: Lab) -> Rows:
         attempts.append(mac)
         if mac == b:
             raise RuntimeError("no free PCI slot")
-        lab.add(macs[mac], "veth", address=mac)
+        maker.add(macs[mac], "veth", address=mac)
 
     attach(a)
     with DeviceScanner(["nic"], key="mac") as found:
@@ -178,7 +178,7 @@ def _endless_hotplug(lab: Lab) -> Rows:
         theirs = results()
         attempts.clear()
         reconciler = HotplugReconciler(
-            found, attach, lambda mac: lab.delete(macs[mac]), max_attempts=3, retry_delay=0.01
+            found, attach, lambda mac: maker.delete(macs[mac]), max_attempts=3, retry_delay=0.01
         )
         while not (progress := reconciler.reconcile(macs)).failed and progress.next_in is not None:
             time.sleep(progress.next_in)

@@ -15,7 +15,7 @@ _TUNSETIFF, _TUNSETPERSIST, _TUNSETIFINDEX = 0x400454CA, 0x400454CB, 0x400454DA
 _IFF_TAP, _IFF_NO_PI = 0x0002, 0x1000
 
 
-class Lab:
+class LinkMaker:
     """Plays the hypervisor in the calling thread's namespace, a throwaway one."""
 
     def __init__(self) -> None:

@@ -1,0 +1,82 @@
+"""`status`, which asks a running agent, or else reads its state file."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from scanner.agent import control
+from scanner.agent.agent import LEAST_PATIENCE
+from scanner.agent.journal import statefile
+from scanner.agent.status import port_rows
+from scanner.cli.terminal import table
+from scanner.config.loading import Config
+from scanner.core.errors import ScannerError
+from scanner.core.ports import normalize_id
+from scanner.core.text import printable
+
+_UNDER_NEUTRON = (
+    "this command asks only the standalone agent. If l2-scanner runs inside Neutron's agent here, "
+    "see the scanner_* entries of `openstack network agent show`, and that agent's log"
+)
+
+
+def status(config: Config, args: argparse.Namespace) -> int:
+    path = Path(config.scanner.state_file).resolve()
+    try:
+        report = control.ask(path, {"ask": "status"}, LEAST_PATIENCE)
+    except control.NoAgentError as error:
+        report = _from_state_file(path, str(error))
+    unknown: set[str] = set()
+    if args.ports:
+        asked = set(map(normalize_id, args.ports))
+        report["ports"] = [
+            row for row in report["ports"] if asked & {row["device"], row["port_id"]}
+        ]
+        unknown = asked.difference(*((row["device"], row["port_id"]) for row in report["ports"]))
+        report["errors"] += [f"{name} is neither a bound port nor a device" for name in unknown]
+    print(json.dumps(report, indent=2) if args.json else _for_people(report, args.ports))
+    return 0 if report["running"] and not unknown else 1
+
+
+def _from_state_file(path: Path, why: str) -> dict[str, Any]:
+    """Return a report of the usual shape from the state file alone."""
+    report: dict[str, Any] = {"running": False, "pid": None, "seq": None, "unsaved_events": 0}
+    report.update(errors=[why], scanner={}, counters={}, sinks=[], ports=[])
+    if not os.path.exists(path):  # none ever ran
+        report["errors"].append(_UNDER_NEUTRON)
+    try:
+        contents = statefile.load(path)
+    except ScannerError as error:
+        report["errors"].append(str(error))
+    else:
+        report.update(seq=contents.head, ports=port_rows(contents.states, {}, {}, 0))
+    return report
+
+
+def _for_people(report: dict[str, Any], asked: list[str]) -> str:
+    lines = []
+    if report["running"]:
+        overflows = report["scanner"]["overflows"]
+        lines.append(
+            f"agent: running, pid {report['pid']}, seq {report['seq']}, overflows {overflows}"
+        )
+    lines += [f"error: {printable(error)}" for error in report["errors"]]
+    for sink in report["sinks"]:
+        lost = f", {sink['lost']} lost" if sink["lost"] else ""
+        error = f": {printable(sink['error'])}" if sink["error"] else ""
+        lines.append(f"sink '{sink['name']}': {sink['backlog']} events behind{lost}{error}")
+    counts = collections.Counter(row["state"] for row in report["ports"])
+    summary = ", ".join(f"{count} {state}" for state, count in sorted(counts.items())) or "none"
+    which = " asked for" if asked else ""
+    when = "" if report["running"] else ", as last reported"
+    lines.append(f"ports{which}{when}: {summary}")
+    if report["ports"]:
+        rows = sorted(report["ports"], key=lambda row: row["state"] == "plugged")
+        cells = ((row["device"], row["port_id"], row["state"], row["why"]) for row in rows)
+        lines += ["", table(("DEVICE", "PORT", "STATE", "WHY"), cells)]
+    return "\n".join(lines)

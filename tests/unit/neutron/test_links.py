@@ -1,0 +1,73 @@
+from types import SimpleNamespace
+
+import pytest
+
+from scanner.neutron import ScannerManagerMixin
+from scanner.neutron.links import LinkWatch
+from scanner.testing import FakeNamespace
+
+
+class Manager(ScannerManagerMixin):
+    def ensure_port_admin_state(self, device, up):
+        self.scanner_netns.set(device, up=up)
+
+
+@pytest.fixture
+def links():
+    links = FakeNamespace()
+    links.add("br0", "bridge")
+    links.add("tap0")
+    links.set("tap0", master="br0", up=True)
+    return links
+
+
+@pytest.fixture
+def watch(links, clock):
+    """It has seen tap0 become ACTIVE."""
+    manager = Manager()
+    manager.scanner_netns = links
+    watch = LinkWatch(SimpleNamespace(mgr=manager), pytest.fail, clock)
+    watch.begin_scan()
+    watch.end_scan(manager.get_devices_modified_timestamps(["tap0"]))
+    watch.note_wired({"device": "tap0", "port_id": "0", "admin_state_up": True})
+    with manager.device_scanner:
+        yield watch
+
+
+@pytest.mark.parametrize(
+    ("changes", "logged"),
+    [
+        ([{"master": None}], "left its bridge"),
+        ([{"up": False}, {"up": True}], "was set down"),
+        ([{"up": False}, {"master": None}], "left its bridge and was set down"),
+        ([{"mtu": 1400}], None),
+        ([{"up": False}, "delete"], None),
+    ],
+)
+def test_drift_is_logged_once_no_delete_has_followed(links, watch, clock, caplog, changes, logged):
+    for change in changes:
+        links.delete("tap0") if change == "delete" else links.set("tap0", **change)
+        watch.read()
+    assert not caplog.messages
+
+    clock.now += watch.seconds_to_next_read() or 0
+    watch.read(), watch.read()
+    assert caplog.messages == [f"Device tap0 {logged}, though its port is ACTIVE"] * bool(logged)
+
+
+def test_an_admin_down_ports_link_goes_down_again_without_a_scan_or_a_log(links, watch, caplog):
+    watch.note_details({"device": "tap0", "admin_state_up": False})
+    links.set("tap0", up=False)
+    links.set("tap0", up=True)
+
+    assert not watch.read() and not links.set("tap0").up
+    assert watch.seconds_to_next_read() is None and not caplog.messages
+
+
+def test_a_link_that_went_down_is_going_once_and_a_re_created_one_until_the_next_scan(links, watch):
+    links.set("tap0", up=False)
+    assert [watch.take_going(["tap0"]) for _ in range(2)] == [{"tap0"}, set()]
+
+    links.delete("tap0")
+    links.add("tap0", ifindex=3)
+    assert [watch.take_going(["tap0"]) for _ in range(2)] == [{"tap0"}, {"tap0"}]

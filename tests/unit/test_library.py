@@ -1,0 +1,194 @@
+"""`DeviceScanner`, an observing `Agent` and the manager mixin, on links in memory."""
+
+import asyncio
+import contextlib
+import itertools
+import pickle
+import queue
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from scanner import DeviceScanner, Link, ScannerError
+from scanner.agent import Agent, Wiring
+from scanner.neutron import ScannerManagerMixin
+from scanner.notify import PortFailedError, Sink
+from scanner.testing import FakeNamespace
+from tests.helpers import PATIENCE, interrupted, make_port, until
+
+
+@pytest.fixture
+def links():
+    links = FakeNamespace()
+    links.add("tap0")
+    return links
+
+
+@pytest.fixture(params=[False, True], ids=["foreground", "background"])
+def devices(request, links):
+    with DeviceScanner(netns=links, background=request.param) as devices:
+        yield devices
+
+
+def test_a_loop_starts_with_what_is_there_and_gives_no_empty_changes(links, devices):
+    loop = iter(devices)
+    assert next(loop).added == {"tap0"}
+
+    links.add("eth0")
+    links.set("tap0", mac="02:00:00:00:00:99")
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(next, loop)
+        until(devices._waker._one_sleeper.locked)
+        links.add("tap1")
+        assert second.result().added == {"tap1"}
+    assert not devices.scan_changes()
+
+
+def test_a_second_loop_starts_with_what_is_there_and_what_went(links, devices):
+    links.add("tap1")
+    next(iter(devices))
+    links.delete("tap0")
+    first = next(iter(devices))
+
+    assert (first.added, first.removed) == ({"tap1"}, {"tap0"})
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_close_on_another_thread_ends_the_loop(devices, is_async):
+    async def collect():
+        return [changes async for changes in devices]
+
+    with ThreadPoolExecutor() as pool:
+        loop = pool.submit(lambda: asyncio.run(collect()) if is_async else list(devices))
+        until(lambda: devices._waker._sleepers)
+        devices.close()
+
+        assert [changes.added for changes in loop.result(PATIENCE)] == [{"tap0"}]
+    until(lambda: devices._source.sockets[0].fileno() == -1)
+
+
+@pytest.mark.parametrize("turns", range(5))
+def test_a_cancelled_task_loses_no_change(links, devices, turns):
+    async def main():
+        loop = devices.__aiter__()
+        await loop.__anext__()
+        task = asyncio.ensure_future(loop.__anext__())
+        links.add("tap1")
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            return await task
+        return await asyncio.wait_for(loop.__anext__(), PATIENCE)
+
+    assert asyncio.run(main()).added == {"tap1"}
+
+
+@pytest.mark.parametrize("field", ["carrier", "mac"])
+def test_only_who_asks_is_told_of_a_carrier_or_a_mac(links, devices, field):
+    links.set("tap0", up=True)
+    value = {"carrier": True, "mac": "02:00:00:00:00:99"}[field]
+    with DeviceScanner(netns=links, also_report=[field]) as asking:
+        devices.scan_changes(), asking.scan_changes()
+        links.set("tap0", **{field: value})
+        changes = asking.scan_changes()
+
+    assert changes.changed == {"tap0"} and getattr(changes.links["tap0"], field) == value
+    assert not devices.wait(0) and getattr(devices.scan_devices().links["tap0"], field) == value
+
+
+def test_links_and_changes_are_still_tuples_of_seven(links, devices):
+    link = links.set("tap0", up=True, carrier=True)
+    devices.scan_changes()
+    links.delete("tap0")
+    changes = devices.scan_changes()
+
+    assert link == Link(*link) == ("tap0", 2, link.mac, "tun", None, 1500, True)
+    assert repr(link).startswith("Link(name='tap0'") and list(link._asdict()) == list(Link._fields)
+    assert pickle.loads(pickle.dumps(link)).carrier and link._replace(mtu=9000).carrier
+    assert changes == (set(), set(), {"tap0"}, set(), set(), {}, {})
+    assert changes.removed_links == {"tap0": link._replace(up=False)}
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ({"kinds": "tap"}, 'a tap "tun"'),
+        ({"kinds": []}, "no kind is given"),
+        ({"also_report": "speed"}, 'takes "carrier" and "mac"'),
+    ],
+)
+def test_bad_arguments_are_refused_with_their_cause(links, how, cause):
+    with pytest.raises(ValueError, match=cause):
+        DeviceScanner(netns=links, **how)
+
+
+def test_the_manager_mixin_runs_on_links_in_memory(links):
+    manager = type("Manager", (ScannerManagerMixin,), {"scanner_netns": links})()
+    with manager.device_scanner:
+        assert manager.get_devices_modified_timestamps(manager.get_all_devices()) == {"tap0": 2}
+
+
+def test_an_observing_agent_reports_a_rebuild(links):
+    with Agent(netns=links) as agent:
+        agent.start()
+        with agent.waiter.expect("tap0", ["unplugged", "plugged"], PATIENCE) as events:
+            links.delete("tap0")
+            links.add("tap0")
+
+    assert [event.ifindex for event in events] == [2, 3]
+
+
+def test_an_agent_never_wires_real_links_for_a_namespace_in_memory(links):
+    with pytest.raises(ScannerError, match="your own wiring"):
+        Agent(netns=links, ports=[])
+
+
+def test_a_port_that_no_prefix_covers_fails_with_that_cause(links):
+    port, how = make_port(1), {"prefixes": ["tap9"], "max_attempts": 1}
+    links.add(port.device)
+    with Agent(netns=links, ports=[], wiring=Wiring(), **how) as agent:
+        agent.start()
+        with (
+            pytest.raises(PortFailedError, match="no prefix covers its device"),
+            agent.waiter.expect(port.id, timeout=PATIENCE),
+        ):
+            agent.bind(port)
+
+        assert "no prefix covers" in agent.status()["ports"][0]["why"]
+
+
+@pytest.mark.parametrize("as_sink", [False, True])
+def test_a_subscriber_that_exits_is_logged_and_gets_the_next_event(links, caplog, as_sink):
+    seen, exits = queue.SimpleQueue(), iter([True])
+
+    def take(event):
+        if next(exits, False):
+            sys.exit(3)
+        seen.put(event.device)
+
+    sink = type("Exiting", (Sink,), {"deliver": lambda _, events: list(map(take, events))})()
+    with Agent(netns=links) as agent:
+        agent.add_sink(sink) if as_sink else agent.subscribe(take)
+        agent.start()
+        links.add("tap1")
+
+        assert agent.flush(PATIENCE) and "tap1" in [seen.get() for _ in range(seen.qsize())]
+    assert [record.levelname for record in caplog.records].count("ERROR") == 1
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_signal_handler_may_close_an_agent_at_any_line_of_its_close(links, started):
+    threads = threading.active_count()
+    for line in itertools.count():
+        agent = Agent(netns=links)
+        if started:
+            agent.start()
+        result, handled = interrupted(agent.close, line, agent.close)
+
+        assert result is None and not agent.status()["running"], line
+        if not handled:
+            break
+    until(lambda: threading.active_count() <= threads)
