@@ -33,7 +33,7 @@ class Soak:
         self.disk.mkdir()
         mount("none", self.disk, "tmpfs", options="size=32m")
         (folder / "sitecustomize.py").write_text(
-            f"from scanner.agent import store\nstore.JOURNAL_EVENTS = {SMALL_JOURNAL}\n"
+            f"from scanner.agent.journal import store\nstore.JOURNAL_EVENTS = {SMALL_JOURNAL}\n"
         )
         self.env = {"PYTHONPATH": os.pathsep.join([str(folder), os.getcwd()])}
         daemon.configure(nova_section(nova), receive_buffer=4 << 20)
