@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import random
+import resource
 import signal
 import sqlite3
 import sys
@@ -14,10 +16,10 @@ from benchmarks.measure import SysfsPoller, host_with, scratch
 from tests.fake_nova import FakeNova, nova_section
 from tests.functional.host import mount, unmount
 from tests.functional.processes import Daemon
-from tests.helpers import until, vm_port
+from tests.helpers import make_port, until, vm_port
 
 PORTS, ROUNDS, EACH_ROUND = 1000, 100, 100
-FAULTS = None, "sigstop", "overflow", "kill", "disk", "nova"
+FAULTS = None, "sigstop", "overflow", "kill", "disk", "nova", "descriptors", "sighup", "lock"
 SMALL_JOURNAL = 5000  # so that the state file reaches its steady size within the run
 
 
@@ -29,7 +31,7 @@ class Soak:
         self.chance, self.poller = random.Random(1), SysfsPoller()
         self.counts = collections.Counter()
         self.ifindexes = {}
-        self.events, self.plugs = {}, collections.Counter()
+        self.events, self.heard = {}, collections.Counter()
         self.disk.mkdir()
         mount("none", self.disk, "tmpfs", options="size=32m")
         (folder / "sitecustomize.py").write_text(
@@ -41,7 +43,7 @@ class Soak:
         daemon.start(self.env)
         host.add("noise", "bridge")
         self.boot(self.ports, {})
-        self.settle(self.ports, collections.Counter())
+        self.settle()
         self.poller.poll()
 
     def boot(self, ports, ifindexes):
@@ -50,7 +52,7 @@ class Soak:
             self.ifindexes[port.device] = link.ifindex
 
     def play(self, fault):
-        victims, before = self.chance.sample(self.ports, EACH_ROUND), self.plugs.copy()
+        victims, before = self.chance.sample(self.ports, EACH_ROUND), self.heard.copy()
         # Nobody can see an ifindex being used again while no agent runs.
         reused = [] if fault == "kill" else victims[::2]
         ifindexes = {port.device: self.ifindexes[port.device] for port in reused}
@@ -61,6 +63,14 @@ class Soak:
             self.host.flood("noise", 5000)
         if fault == "disk":
             self.fill_the_disk()
+        if fault == "descriptors":
+            self.change_the_ports_without_descriptors()
+        if fault == "sighup":
+            for _ in range(300):
+                self.daemon.signal(signal.SIGHUP)
+        if fault == "lock":
+            self.disk.joinpath("state.db.lock").unlink(missing_ok=True)
+            assert "another agent is running" in self.daemon.run("agent").stderr
         self.nova.fault = lambda events: fault == "nova" and 503
 
         self.host.delete_all([port.device for port in victims])
@@ -81,7 +91,12 @@ class Soak:
             self.nova.fault = lambda events: None
         if fault == "overflow":
             until(lambda: self.daemon.status()["scanner"]["overflows"])
-        self.counts["ours missed"] += self.settle(victims, before)
+        self.settle()
+        for port, event in itertools.product(victims, ("plugged", "unplugged")):
+            if self.heard[port.device, event] == before[port.device, event]:
+                # A reused ifindex leaves no trace of an unplug once the kernel drops the messages.
+                unknowable = fault == "overflow" and port in reused and event == "unplugged"
+                self.counts["unknowable" if unknowable else f"no {event}"] += 1
         scan = self.poller.poll()
         self.counts["poller missed"] += EACH_ROUND - len(scan["updated"] | scan["added"])
         self.counts[fault or "none"] += 1
@@ -94,16 +109,24 @@ class Soak:
             while True:
                 filler.write(bytes(1 << 20))
 
-    def settle(self, victims, before):
-        """Return how many of `victims` got no plugged."""
+    def change_the_ports_without_descriptors(self):
+        pid, daemon = self.daemon.command.process.pid, self.daemon
+        limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        extra = make_port(PORTS + self.counts["descriptors"])
+        daemon.bind(*self.ports, extra)
+        time.sleep(0.6)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+        until(lambda: extra.id in (row["port_id"] for row in daemon.status()["ports"]), every=0.1)
+
+    def settle(self):
         self.daemon.settle()
         self.rotate()
-        return sum(self.plugs[port.device] <= before[port.device] for port in victims)
 
     def rotate(self):
         for event in self.daemon.events():
             if event["seq"] not in self.events:
-                self.plugs[event["device"]] += event["event"] == "plugged"
+                self.heard[event["device"], event["event"]] += 1
             assert self.events.setdefault(event["seq"], event) == event
         self.daemon.events_file.unlink(missing_ok=True)
 
@@ -126,11 +149,12 @@ class Soak:
         heard = dict(self.nova.events)
         stale = sum(heard[port.id] != "plugged" for port in self.ports)
         gaps = max(self.events) - len(self.events)
-        missed = self.counts["ours missed"]
+        no_plug, no_unplug = self.counts["no plugged"], self.counts["no unplugged"]
         return [
             ("last events that disagree with the kernel", wrong, "none", not wrong),
             ("ports whose last event at Nova is wrong", stale, "none", not stale),
-            ("rebuilds without a plugged", missed, "none", not missed),
+            ("rebuilds without a plugged", no_plug, "none", not no_plug),
+            ("rebuilds without an unplugged", no_unplug, "none", not no_unplug),
             (f"gaps in {len(self.events):,} seqs", gaps, "none", not gaps),
             *(
                 (
@@ -162,6 +186,7 @@ def main():
         verdicts = soak.verdicts(early, soak.sample())
     measure.show_targets(f"{ROUNDS * EACH_ROUND:,} rebuilds across {PORTS:,} ports", verdicts)
     print("Rounds by fault:", ", ".join(f"{f} {soak.counts[f]}" for f in ("none", *FAULTS[1:])))
+    print(f"No unplugged either for {soak.counts['unknowable']} ifindexes reused in an overflow.")
     print(f"A polling scan after each round saw nothing of {soak.counts['poller missed']:,}.")
     if not all(row[3] for row in verdicts):
         sys.exit(1)

@@ -62,7 +62,9 @@ def make_event(event, device="tap0", port_id=None, server_id=None, reason="added
 
 
 def write_ports(path, ports):
-    Path(f"{path}.new").write_text(json.dumps({"ports": [vars(port) for port in ports]}))
+    """Each is a `Port` without a binding, or the fields of one as Neutron gives them."""
+    entries = [port if isinstance(port, dict) else vars(port) for port in ports]
+    Path(f"{path}.new").write_text(json.dumps({"ports": entries}))
     os.replace(f"{path}.new", path)
 
 

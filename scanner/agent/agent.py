@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from scanner.agent.bindings import Bindings
+from scanner.agent.bridges import BridgeWiring
 from scanner.agent.control import ControlServer, Message
 from scanner.agent.journal.delivery import Delivery, Subscriber
 from scanner.agent.journal.publisher import Publisher
@@ -21,7 +22,7 @@ from scanner.agent.port import Port
 from scanner.agent.portsfile import PortsFile, PortsFileWatcher
 from scanner.agent.reconciler import Reconciler
 from scanner.agent.status import port_rows
-from scanner.agent.wiring import BridgeWiring, Wiring
+from scanner.agent.wiring import Wiring
 from scanner.core.diff import DeviceInfo
 from scanner.core.errors import ConfigError, ScannerError
 from scanner.core.ports import BRIDGE_PREFIX, DEVICE_PREFIX
@@ -241,7 +242,8 @@ class Agent:
     def status(self) -> dict[str, Any]:
         """Return what `l2-scanner status --json` prints."""
         store, failures = self._store, self._reconciler.ledger.failures.copy()
-        errors = [self._file.error, store.error, store.gone, self._netns_error()]
+        errors = [self._file.error, store.error, store.gone, store.damage, self._netns_error()]
+        errors.append(self._loop.stuck())
         errors += self.notices.copy().values()
         rows = port_rows(store.states.copy(), self._bindings.ports(), failures, time.monotonic())
         return {

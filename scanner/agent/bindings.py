@@ -24,6 +24,8 @@ class Bindings:
     def of(self, device: str) -> tuple[bool, Port | None]:
         """Return whether `device` counts as bound, and its port if it has one."""
         port = self._ports.get(device)
+        if port and port.other_back_end:
+            return False, None
         return bool(port) or not self.managed or device in self._observed, port
 
     def ports(self) -> dict[str, Port]:

@@ -89,10 +89,13 @@ class ControlServer:
         while not self._closing.is_set():
             try:
                 client, _ = self._socket.accept()
-            except (OSError, EOFError):  # closed, or out of descriptors
+            except (OSError, EOFError, MemoryError):  # closed, or out of descriptors
                 self._closing.wait(0.1)
             else:
-                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+                try:
+                    threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+                except (RuntimeError, MemoryError):  # no thread now; the next client may get one
+                    client.close()
 
     def _serve(self, client: socket.socket) -> None:
         try:

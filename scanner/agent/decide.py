@@ -121,7 +121,7 @@ def decide(was: State, now: Facts, attach_grace: float) -> Plan:
     state = state._replace(drift_since=None)
 
     # libvirt fails if somebody else attaches its tap first.
-    if now.fit is Fit.CUT and port.is_compute and not state.attached:
+    if now.fit is Fit.CUT and port.hypervisor_attaches and not state.attached:
         unattached_since = now.now if state.unattached_since is None else state.unattached_since
         state = state._replace(unattached_since=unattached_since)
         if now.now < unattached_since + attach_grace:

@@ -22,6 +22,7 @@ _QUIET, _LONGEST_SETTLE = 0.001, 0.02
 # Work is cut into slices, so that a burst's first ports do not wait for its
 # last, and retries get the smaller one, so that they never crowd out changes.
 _QUEUE_SLICE, _RETRY_SLICE = 0.01, 0.001
+_STUCK_AFTER = 5.0
 
 
 class Loop:
@@ -44,6 +45,7 @@ class Loop:
         self._on_scan = on_scan
         self._last_scan: dict[str, object] | None = None
         self._wakeup = WakeupFd()
+        self._busy_since: float | None = None
         self._stopping = False
         self._ended = False
         self._new_flushes: collections.deque[threading.Event] = collections.deque()
@@ -54,7 +56,9 @@ class Loop:
         try:
             fds = [self._devices.fileno(), self._wakeup.fileno()]
             while not self._stopping:
+                self._busy_since = time.monotonic()
                 wake_at = self._pass()
+                self._busy_since = None
                 if self._reconciler.first_ticket() is None and not self._stopping:
                     wait_readable(fds, None if wake_at is None else wake_at - time.monotonic())
                     self._devices.settle(_QUIET, _LONGEST_SETTLE)
@@ -76,6 +80,13 @@ class Loop:
         self._new_flushes.append(done)
         self.wake()
         return not self._ended and done.wait(timeout) and not self._ended
+
+    def stuck(self) -> str | None:
+        """Return an error if one pass has gone on for far too long."""
+        since = self._busy_since
+        if since is None or self._ended or (seconds := time.monotonic() - since) < _STUCK_AFTER:
+            return None
+        return f"the loop has been stuck for {seconds:.0f} s, in the wiring or in writing its log"
 
     def close(self) -> None:
         self._wakeup.close()

@@ -6,9 +6,15 @@ import dataclasses
 import re
 
 from scanner.core.errors import ConfigError
+from scanner.core.link import MAX_NAME_BYTES
 from scanner.core.ports import bridge_of, device_of, normalize_id
 from scanner.core.text import printable
 
+_LINK_NAME = re.compile(r"[!-.0-9;-~]*")  # no space, "/" or ":"
+_NOVAS_LONGEST_NAME = 14
+# No driver has bound the first three, and the last two are plugged as a tap.
+_OUR_VIF_TYPES = ("", "unbound", "binding_failed", "bridge", "tap")
+BINDING_FIELDS = ("vif_type", "bridge_name", "driver")
 _ID = re.compile(r"[A-Za-z0-9_.-]{1,255}")
 
 
@@ -22,15 +28,21 @@ class Port:
     device_owner: str = ""
     admin_state_up: bool = True
     mtu: int | None = None  # None leaves the device's own
+    # What the binding says, if anything.
+    vif_type: str = ""
+    bridge_name: str = ""  # an operator's bridge, in place of the network's own
+    driver: str = ""  # the mechanism driver
 
     def __post_init__(self) -> None:
-        for field in ("id", "network_id", "device_id", "device_owner"):
+        for field in ("id", "network_id", "device_id", "device_owner", *BINDING_FIELDS):
             value = getattr(self, field)
             if not isinstance(value, str) or len(value) > 255:
                 raise _wrong(field, value, "text of at most 255 characters")
             if field in ("id", "network_id") and not _ID.fullmatch(value):
                 raise _wrong(field, value, 'letters, digits, "-", "_" and "."')
             object.__setattr__(self, field, normalize_id(value))
+        if not self.other_back_end and not _LINK_NAME.fullmatch(self.bridge_name):
+            raise _wrong("bridge_name", self.bridge_name, "a link's name")
         if not isinstance(self.admin_state_up, bool):
             raise _wrong("admin_state_up", self.admin_state_up, "true or false")
         if self.mtu is not None and not (isinstance(self.mtu, int) and 68 <= self.mtu < 2**31):
@@ -42,11 +54,29 @@ class Port:
 
     @property
     def bridge(self) -> str:
-        return bridge_of(self.network_id)
+        if len(self.bridge_name) > MAX_NAME_BYTES:
+            return self.bridge_name[:_NOVAS_LONGEST_NAME]  # as Nova cuts it
+        return self.bridge_name or bridge_of(self.network_id)
+
+    @property
+    def is_on_operators_bridge(self) -> bool:
+        return self.bridge != bridge_of(self.network_id)
+
+    @property
+    def other_back_end(self) -> str | None:
+        """Name what has bound this port, unless the port is the agent's to wire."""
+        if self.vif_type not in _OUR_VIF_TYPES:
+            return f'vif_type "{self.vif_type}"'
+        return f'driver "{self.driver}"' if self.driver not in ("", "linuxbridge") else None
+
+    @property
+    def hypervisor_attaches(self) -> bool:
+        """Whether libvirt puts the device on its bridge. With "tap", Nova only makes it."""
+        return self.is_compute and self.vif_type != "tap"
 
     @property
     def is_compute(self) -> bool:
-        """Whether a hypervisor makes the device and attaches it."""
+        """Whether a hypervisor makes the device."""
         return self.device_owner.lower().startswith("compute:")
 
     @property

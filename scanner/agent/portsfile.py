@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -10,15 +12,16 @@ from collections.abc import Callable
 
 from scanner.agent.port import Port
 from scanner.agent.portsjson import parse_ports
-from scanner.config.textfile import read_text
+from scanner.config.textfile import UnreadableError, read_text
 from scanner.core.errors import ConfigError
-from scanner.core.text import and_so
+from scanner.core.text import and_so, describe, printable
 
 LOG = logging.getLogger(__name__)
 
 MAX_BYTES = 256 << 20
 POLL_SECONDS = 0.25
 _CLOCK_GRAIN = 0.05
+_REST_FACTOR = 5  # so that a large file that keeps failing takes a fifth of a core at most
 
 
 class PortsFile:
@@ -30,7 +33,10 @@ class PortsFile:
 
     def read(self) -> list[Port]:
         """Return the bound ports, or raise an error that gives file, line and cause."""
-        return parse_ports(read_text(self.path, MAX_BYTES), self.path, self.host)
+        with contextlib.suppress(MemoryError):
+            return parse_ports(read_text(self.path, MAX_BYTES), self.path, self.host)
+        # Out here, where the failed attempt's memory is free again.
+        raise UnreadableError(f"{printable(self.path)}: not enough memory to read it")
 
 
 class PortsFileWatcher:
@@ -45,6 +51,7 @@ class PortsFileWatcher:
         self._apply = apply
         self._count = count
         self._seen: object = None
+        self._retry_at = math.inf  # set while a version that is unchanged may yet be read
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
@@ -68,7 +75,7 @@ class PortsFileWatcher:
                 recent = abs(time.time() - status.st_ctime) < _CLOCK_GRAIN
             except OSError as error:
                 seen, recent = error.errno, False
-            if seen != self._seen:
+            if seen != self._seen or time.monotonic() >= self._retry_at:
                 self._seen = None if recent else seen
                 self._load(self.file)
 
@@ -76,13 +83,18 @@ class PortsFileWatcher:
         self._stopping.set()
 
     def _load(self, file: PortsFile) -> None:
-        error = None
+        error, began = None, time.monotonic()
+        self._retry_at = math.inf
         try:
             self._apply(file.read())
-        except ConfigError as caught:
+        except Exception as caught:
+            is_known = isinstance(caught, ConfigError)
+            if not is_known or isinstance(caught, UnreadableError):
+                self._retry_at = began + _REST_FACTOR * (time.monotonic() - began)
+            cause = str(caught) if is_known else f"{printable(file.path)}: {describe(caught)}"
             count = self._count()
-            kept = f"keeping the {count} port{'s' * (count != 1)} read before"
-            error = and_so(str(caught), kept if count else "no port is bound meanwhile")
+            kept = f"keeping the {count} {'port' if count == 1 else 'ports'} read before"
+            error = and_so(cause, kept if count else "no port is bound meanwhile")
         if error and error != self.error:  # out here, or oslo.log would repeat the exception
             LOG.error("%s", error)
         elif self.error and not error:

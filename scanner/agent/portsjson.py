@@ -15,12 +15,19 @@ from scanner.core.errors import ConfigError
 
 MAX_PORTS = 250_000
 
-_HOST = "binding:host_id"
-_FIELDS = ("id", "network_id", "device_id", "device_owner", "admin_state_up", "mtu", _HOST)
-# The second spelling is the one that `openstack port show -f json` prints.
-_SPELLINGS = {
-    re.sub("[_:]", "", field): field for field in (*_FIELDS, "ports", "ports_links", "rel")
-}
+_HOST, _TYPE = "binding:host_id", "binding:vif_type"
+_DETAILS, _PROFILE = "binding:vif_details", "binding:profile"
+_PORT_FIELDS = ("id", "network_id", "device_id", "device_owner", "admin_state_up", "mtu")
+_FIELDS = (*_PORT_FIELDS, _HOST, _TYPE, _DETAILS, _PROFILE)
+_INNER_KEYS = ("bridge_name", "bound_drivers", "0", "connectivity", "migrating_to")
+_OUTER_KEYS = ("port", "ports", "ports_links", "rel")
+# Tools differ in their separators. openstacksdk and Ansible also rename two keys.
+_SPELLINGS = {re.sub("[_:]", "", key): key for key in (*_FIELDS, *_INNER_KEYS, *_OUTER_KEYS)}
+_SPELLINGS.update(isadminstateup="admin_state_up", openstackports="ports")
+_NO_NETWORKS = (
+    '"openstack port list" leaves it out, so use: openstack port list --host HOST -f value -c ID '
+    "| xargs -rn1 openstack port show -f json | jq -s ."
+)
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "up", "1"), True),
     **dict.fromkeys(("false", "no", "off", "down", "0"), False),
@@ -38,9 +45,9 @@ class _Twice:
 def parse_ports(text: str, source: object, host: str | None = None) -> list[Port]:
     """Return the ports that are bound to `host`, or all of them if it is None."""
     text, document = _load(text, source)
-    entries = document.get("ports") if isinstance(document, dict) else document
+    entries = _entries(document)
     if not isinstance(entries, list):
-        raise problem(source, 1, 'expected one {"ports": [...]} or a list of ports')
+        raise problem(source, 1, 'expected one {"ports": [...]}, a list of ports, or one port')
     if isinstance(document, dict) and _has_next_page(document.get("ports_links")):
         raise problem(source, None, 'one page of several: "ports_links" has a "next"; join them')
     if len(entries) > MAX_PORTS:
@@ -54,7 +61,10 @@ def parse_ports(text: str, source: object, host: str | None = None) -> list[Port
                 raise ConfigError(f"repeats the id {port.id} with other values")
         except ConfigError as error:
             joint = ": " if str(error).startswith('"') else " "
-            raise problem(source, _line(text, number), f"port {number}{joint}{error}") from None
+            cause = f"port {number}{joint}{error}"
+            if number == 1 and str(error) == 'has no "network_id"':
+                cause += f"; {_NO_NETWORKS}"
+            raise problem(source, _line(text, number), cause) from None
         if bound:
             try:
                 check_no_clash(port, ports.get(port.device))
@@ -64,6 +74,15 @@ def parse_ports(text: str, source: object, host: str | None = None) -> list[Port
     if host and entries and not ports and (why := _likely_wrong_host(entries, host)):
         raise problem(source, _line(text, 1), why)
     return list(ports.values())
+
+
+def _entries(document: Any) -> Any:
+    if not isinstance(document, dict):
+        return document
+    if "ports" in document:
+        return document["ports"]
+    port = document.get("port", document)
+    return [port] if isinstance(port, dict) and "id" in port else None
 
 
 def _has_next_page(links: Any) -> bool:
@@ -145,9 +164,10 @@ def _port(entry: Any, host: str | None) -> tuple[Port, bool]:
     for field in _FIELDS:
         if entry.get(field) is _Twice:
             raise ConfigError(f'gives "{field}" twice')
-        if field not in entry and f"?{field}" in entry:
+        # Not vif_type, which every port's vnic_type nearly spells.
+        if field not in entry and f"?{field}" in entry and field != _TYPE:
             raise ConfigError(f'has "{entry[f"?{field}"][:64]}"; did you mean "{field}"?')
-    values = {field: entry[field] for field in _FIELDS if entry.get(field) not in (None, "")}
+    values = {field: entry[field] for field in _PORT_FIELDS if entry.get(field) not in (None, "")}
     for field in ("id", "network_id"):
         if field not in values:
             raise ConfigError(f'has no "{field}"')
@@ -156,8 +176,27 @@ def _port(entry: Any, host: str | None) -> tuple[Port, bool]:
         values["admin_state_up"] = _BOOLEANS.get(str(state).lower(), state)
     if match := re.fullmatch(r"([0-9]{1,10})(\.0*)?", str(values.get("mtu"))):
         values["mtu"] = int(match[1]) or None  # Neutron's 0 means "not known"
-    bound_to = values.pop(_HOST, "")
-    return Port(**values), not host or str(bound_to).lower() == host.strip().lower()
+    details = _mapping(entry, _DETAILS)
+    # Calico's ports are taps too, but it routes them.
+    routed = "a routing one" if details.get("connectivity") == "l3" else ""
+    port = Port(
+        **values,
+        vif_type=str(entry.get(_TYPE) or "").lower(),
+        bridge_name=details.get("bridge_name") or "",
+        # Printed as text, the details are flat.
+        driver=(_mapping(details, "bound_drivers") or details).get("0") or routed,
+    )
+    # In a live migration the port must be plugged at its new host before the binding moves.
+    hosts = entry.get(_HOST), _mapping(entry, _PROFILE).get("migrating_to")
+    return port, not host or host.strip().lower() in (str(name).lower() for name in hosts if name)
+
+
+def _mapping(entry: dict[str, Any], field: str) -> dict[str, Any]:
+    """Return a field that is an object, which some tools print as JSON or as key='value' text."""
+    value = entry.get(field)
+    if isinstance(value, str):
+        value = _object(re.findall(r"""(\w+)["']?\s*[=:]\s*["']([^"'{]*)["']""", value[:4096]))
+    return value if isinstance(value, dict) else {}
 
 
 def _line(text: str, number: int) -> int | None:

@@ -50,10 +50,12 @@ def _explain(
         return "failed", "it ran out of attempts"
     if port is None:
         return "unbound", "no port that is bound to this host names this device"
+    if port.other_back_end:
+        return "unbound", f"another back end has bound it ({port.other_back_end})"
     if not port.admin_state_up:
         return "down", "admin_state_up is false"
     if port == state.port and state.stamp is None:
         return "waiting", "its device does not exist"
-    if port == state.port and not state.attached:
+    if port == state.port and port.hypervisor_attaches and not state.attached:
         return "waiting", f"the hypervisor has not attached its device to {port.bridge}"
     return "waiting", "it is next in line to be wired"

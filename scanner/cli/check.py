@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import os
+import socket
 from pathlib import Path
 
-from scanner.agent import PortsFile
+from scanner.agent import PortsFile, control
+from scanner.agent.agent import LEAST_PATIENCE
 from scanner.agent.journal import statefile
+from scanner.cli.terminal import set_up_logging
 from scanner.config import novaconfig, options
 from scanner.config.loading import Config
 from scanner.config.options import GROUP
-from scanner.core.errors import ConfigError
+from scanner.core.errors import ConfigError, ScannerError
 from scanner.core.scope import Scope
-from scanner.core.text import listing, printable
+from scanner.core.text import describe, listing, printable
 from scanner.netlink.namespace import inside
 from scanner.notify import JsonLinesSink, Sink
 
@@ -24,18 +28,48 @@ Sinks = dict[str, tuple[object, Sink]]  # name -> the settings it was made from,
 def check_config(config: Config, args: argparse.Namespace) -> int:
     sinks, file = check(config), ports_file(config)
     ports = None if file is None else file.read()
-    statefile.load(Path(config.scanner.state_file).resolve())
+    state_file = Path(config.scanner.state_file).resolve()
+    damaged = statefile.damaged_events(state_file)
+    _try_logging(config)
+    _try_metrics(config, state_file)
     print(f"Config files: {printable(', '.join(config.files)) or 'none'}")
     for option in options.OPTIONS:
         print(f"{option.name} = {printable(options.show(config.scanner[option.name]))}".rstrip())
     scope = Scope(config.scope["prefixes"])
     if hidden := [
-        port.device for port in ports or () if not scope.takes_name(port.device.encode())
+        port.device
+        for port in ports or ()
+        if not port.other_back_end and not scope.takes_name(port.device.encode())
     ]:
         print(f"These ports will fail, as no prefix covers their devices: {listing(hidden)}")
     print(f"The Nova sink is {'on' if 'nova' in sinks else 'off'}.")
     print("The agent will only observe." if ports is None else f"Bound ports: {len(ports)}.")
+    if damaged:
+        raise ScannerError(statefile.describe_damage(state_file, damaged))
     return 0
+
+
+def _try_logging(config: Config) -> None:
+    """Set up the agent's logging, but make no log file: it would belong to this user."""
+    if config.conf.log_file or config.conf.log_dir:
+        config.conf.set_override("log_dir", None)
+        config.conf.set_override("log_file", os.devnull)
+    set_up_logging(config, quiet=False)
+
+
+def _try_metrics(config: Config, state_file: Path) -> None:
+    host, port = config.scanner.metrics_host, config.scanner.metrics_port
+    if not port:
+        return
+    with contextlib.suppress(ScannerError):
+        control.ask(state_file, {"ask": "status"}, LEAST_PATIENCE)
+        port = 0  # the running agent may hold it
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, flags=socket.AI_PASSIVE)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        cause = f"cannot serve metrics on {host} port {config.scanner.metrics_port}"
+        raise config.problem(GROUP, "metrics_port", f"{cause}: {describe(error)}") from None
 
 
 def ports_file(config: Config) -> PortsFile | None:

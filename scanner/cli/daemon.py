@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import logging
-import signal
 from collections.abc import Callable
 
 from scanner.agent import Agent
@@ -21,7 +20,7 @@ LOG = logging.getLogger(__name__)
 
 
 def run_agent(config: Config, args: argparse.Namespace) -> int:
-    supervisor = Supervisor(signal.SIGHUP)
+    supervisor: Supervisor = args.supervisor
     sinks = check(config)
     with Agent(
         **config.scope,
@@ -74,8 +73,8 @@ class _Reloader:
         if "nova" not in sinks:
             self._agent.forget_sink("nova")
 
-    def reload_if(self, signals: set[int]) -> None:
-        if signal.SIGHUP not in signals:
+    def reload_if(self, wanted: bool) -> None:
+        if not wanted:
             return
         try:
             notice = self._reload()

@@ -37,7 +37,7 @@ def list_devices(config: Config, args: argparse.Namespace) -> int:
 
 
 def watch(config: Config, args: argparse.Namespace) -> int:
-    supervisor = Supervisor()
+    supervisor: Supervisor = args.supervisor
     supervisor.stop_with_stdout()
     errors: list[OSError] = []
 

@@ -6,9 +6,12 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 from oslo_log import log
+from oslo_log.handlers import ColorHandler
 
+from scanner.agent.journal import publisher
 from scanner.config.loading import PROJECT, Config
 from scanner.core.errors import ConfigError
 from scanner.core.text import describe, printable
@@ -34,6 +37,18 @@ def set_up_logging(config: Config, quiet: bool) -> None:
         raise ConfigError(f"cannot set up logging{where}: {describe(error)}") from None
     if quiet and not conf.debug:
         logging.getLogger().setLevel(logging.WARNING)
+    for handler in logging.getLogger().handlers:
+        if type(handler) is ColorHandler and not os.isatty(2):
+            # Older oslo.log has no option that turns its colours off.
+            cast(Any, handler).__class__ = logging.StreamHandler
+    # With the events on stdout, the journal would get each as JSON and again as a log line.
+    twice = _is_the_journal(1) and not (config.scanner.events_file or conf.log_file or conf.log_dir)
+    publisher.LOG.setLevel(logging.WARNING if twice else logging.NOTSET)
+
+
+def _is_the_journal(fd: int) -> bool:
+    stream = os.fstat(fd)
+    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
 
 
 def painted(word: str, width: int = 0) -> str:

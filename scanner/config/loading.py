@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -88,13 +89,19 @@ def load(
     entries: dict[tuple[str, str], Entry] = {}
     sections = {GROUP, "nova"}
     files = _files(sources)
+    defaults: dict[str, Entry] = {}
     for path in files:
         raw = inifile.parse(read_text(path, MAX_BYTES, pipes=True), path)
+        defaults.update((entry.key, entry) for entry in raw if entry.section == DEFAULT)
         kept = [entry for entry in raw if not only or (entry.section, entry.key) == (GROUP, only)]
         entries.update(_clean(kept, sections))
     conf = cfg.ConfigOpts()
     log.register_options(conf)
     conf.register_opts(options.OPTIONS, GROUP)
+    for entry in _named_by_dollars(list(entries.values()), defaults):
+        entries[DEFAULT, entry.key] = entry
+        if entry.key not in conf:
+            conf.register_opt(cfg.StrOpt(entry.key, default=""))
     with _scratch_file() as file:
         for entry in entries.values():
             if entry.value or entry.key == "prefixes":  # "key =" leaves an option unset
@@ -119,6 +126,17 @@ def load(
         except ConfigError as error:
             raise config.problem(GROUP, "prefixes", str(error)) from None
     return config
+
+
+def _named_by_dollars(entries: list[Entry], defaults: dict[str, Entry]) -> list[Entry]:
+    """Return the keys of [DEFAULT], such as state_path, that `entries` use as "$key"."""
+    named: dict[str, Entry] = {}
+    while entries:
+        for key in re.findall(r"\$\{?(\w+)", entries.pop().value.replace("$$", "")):
+            if key in defaults and key not in named:
+                named[key] = inifile.clean(defaults[key], key in _LISTS)
+                entries.append(named[key])
+    return list(named.values())
 
 
 def _scratch_file() -> IO[str]:

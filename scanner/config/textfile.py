@@ -11,6 +11,10 @@ from scanner.core.errors import ConfigError
 from scanner.core.text import describe, printable
 
 
+class UnreadableError(ConfigError):
+    """The system would not give us the file. It may next time, though the file is the same."""
+
+
 def problem(path: object, line: int | None, cause: str) -> ConfigError:
     return ConfigError(printable(f"{path}:{line}: {cause}" if line else f"{path}: {cause}"))
 
@@ -28,7 +32,7 @@ def read_text(path: str | os.PathLike[str], limit: int, pipes: bool = False) -> 
                 raise too_large
             data = file.read(limit + 1 if pipes else -1)
     except OSError as error:
-        raise problem(path, None, describe(error)) from None
+        raise UnreadableError(printable(f"{path}: {describe(error)}")) from None
     if len(data) > limit:
         raise too_large
     encoding = json.detect_encoding(data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import re
 import threading
@@ -34,7 +35,7 @@ class NovaSink(Sink):
     """
 
     def __init__(self, adapter: Adapter, patience: float = 300.0) -> None:
-        self._adapter = adapter
+        self._adapter = _with_a_timeout(adapter)
         self._patience = check_seconds("patience", patience)
         self._outbox = Outbox()
         self._progress = threading.Condition()
@@ -110,7 +111,6 @@ class NovaSink(Sink):
             json={"events": body},
             raise_exc=False,
             log=False,
-            timeout=self._adapter.session.timeout or _TIMEOUT,
         )
         if response.status_code == 400 and "badRequest" not in response.text:
             raise ValueError("400 from something that is not Nova; is the endpoint right?")
@@ -163,6 +163,15 @@ class NovaSink(Sink):
         elif code != 200:
             _drop(events, "Nova does not know it" if code == 404 else f"Nova answered {code}")
         self._outbox.remove(key, events)
+
+
+def _with_a_timeout(adapter: Adapter) -> Adapter:
+    """Only a session's timeout covers the calls to Keystone. The caller's own is not changed."""
+    if not adapter.session.timeout:
+        adapter = copy.copy(adapter)
+        adapter.session = copy.copy(adapter.session)
+        adapter.session.timeout = _TIMEOUT
+    return adapter
 
 
 def _name(sent: dict[str, Any]) -> tuple[str, str, str]:

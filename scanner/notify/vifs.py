@@ -16,7 +16,8 @@ class Split(NamedTuple):
 def split_vifs(vifs: Iterable[Mapping[str, Any]], same_host: bool = False) -> Split:
     """Sort the port ids of Nova's `network_info` by when their event comes.
 
-    `same_host` says that the server is moving to the host it is on.
+    This is for the revert of a resize or a cold migration. `same_host` says that the server
+    is moving to the host it is on.
     """
     split = Split([], [])
     for number, vif in enumerate(vifs, 1):

@@ -1,7 +1,9 @@
 """The examples in the docs, run as they are written."""
 
 import contextlib
+import os
 import re
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -20,20 +22,45 @@ def block(page, word, language="python"):
     return code
 
 
-@pytest.mark.parametrize(
-    ("page", "call", "printed"),
-    [
-        ("README.md", "scan_devices", "set() {'tap0'} set() {'tap0'} set()"),
-        ("docs/library.md", "scan_changes", "set() set() {'tap0'}"),
-    ],
-)
-def test_scanning(host, mocker, capsys, page, call, printed):
+def test_scanning_as_neutron_does(host, mocker, capsys):
     host.add_tap("tap0")
     changes = [lambda: host.rebuild("tap0"), lambda: None]
     mocker.patch.object(DeviceScanner, "wait", side_effect=lambda: changes.pop(0)())
-    exec(block(page, call), {})
+    exec(block("docs/library.md", "previous=info"), {})
 
-    assert capsys.readouterr().out.splitlines()[-1] == printed
+    assert capsys.readouterr().out.splitlines()[-1] == "set() {'tap0'} set() {'tap0'} set()"
+
+
+@pytest.mark.parametrize(
+    ("page", "word", "printed"),
+    [
+        ("README.md", "for changes", ["{'tap0'} set() set()", "set() set() {'tap0'}"]),
+        ("docs/library.md", "kinds=", ["here: tap0 MTU 1500", "gone: tap0", "here: tap0 MTU 1500"]),
+        ("docs/library.md", "asyncio.run", ["tap0 has no carrier"] * 2),
+    ],
+)
+def test_the_loops(host, real_taps, page, word, printed):
+    host.add_tap("tap0")
+    command = [sys.executable, "-uc", block(page, word)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as program:
+        try:
+            lines = [program.stdout.readline()]
+            program.send_signal(signal.SIGSTOP)  # so that the rebuild falls into one scan
+            os.waitpid(program.pid, os.WUNTRACED)
+            host.rebuild("tap0")
+            program.send_signal(signal.SIGCONT)
+            lines += [program.stdout.readline() for _ in printed[1:]]
+        finally:
+            program.kill()
+
+    assert list(map(str.strip, lines)) == printed
+
+
+def test_the_unit_test():
+    names = {}
+    exec(block("docs/library.md", "def test_"), names)
+
+    names["test_a_rebuild_is_a_replug"]()
 
 
 def test_the_agent_as_a_class(host, capsys):

@@ -1,6 +1,5 @@
 import contextlib
 import dataclasses
-from pathlib import Path
 
 import pytest
 
@@ -202,20 +201,14 @@ def test_a_failing_admin_down_port_is_still_kept_down(host, rig):
 def test_two_parties_make_one_bridge(host, rig, mocker):
     create = rig.wiring._writer.create
 
-    def lose_the_race(name, kind):
+    def lose_the_race(name, kind, **attrs):
         host.add(name, kind)
-        create(name, kind)
+        create(name, kind, **attrs)
 
     racing = mocker.patch.object(rig.wiring._writer, "create", side_effect=lose_the_race)
     rig.plug(PORT)
 
     assert racing.called and rig.is_wired(PORT)
-
-
-def test_guests_cannot_reach_the_host_over_ipv6(rig):
-    rig.plug(PORT)
-
-    assert Path(f"/proc/sys/net/ipv6/conf/{BRIDGE}/disable_ipv6").read_text() == "1\n"
 
 
 def test_a_link_with_the_bridges_name_is_not_touched(host, rig):

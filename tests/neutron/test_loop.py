@@ -179,7 +179,7 @@ def test_a_refilter_is_not_lost_with_another_devices_failure(world):
     )
     update(world, "tap1")
 
-    until(lambda: "up" in world.of("tap2"))
+    until(lambda: "up" in world.of("tap2") and world.of("tap0"))
     assert world.of("tap0") == ["refresh"]
 
 
@@ -258,7 +258,7 @@ def test_a_refilter_that_comes_during_a_failing_pass_is_not_lost(world):
     world.hooks["plug"] = lambda device: device == "tap2" and world.host.rebuild("tap0")
     world.plug("tap2")
 
-    until(lambda: "up" in world.of("tap0"))
+    until(lambda: "up" in world.of("tap0") and world.of("tap1"))
     assert world.of("tap1") == ["refresh"]
 
 

@@ -60,4 +60,9 @@ def test_no_layer_uses_private_names_from_outside_unless_the_patches_list_them(l
     imported = {part for path in paths for name in imports(path) for part in name.split(".")}
     listed = re.findall(r"`(_\w+)`", (PACKAGE / "neutron/patches.py").read_text())
 
-    assert set(filter(is_private, (used - own) | imported)) <= {*NAMEDTUPLE, "_socket", *listed}
+    assert set(filter(is_private, (used - own) | imported)) <= {
+        *NAMEDTUPLE,
+        "_socket",
+        "_exit",
+        *listed,
+    }

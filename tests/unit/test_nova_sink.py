@@ -1,5 +1,6 @@
 import contextlib
 import logging
+import socket
 import threading
 import uuid
 
@@ -139,3 +140,15 @@ def test_an_expired_token_is_renewed_and_no_secret_is_logged(nova, sink, caplog)
 
     assert nova.of("p") == BOTH and "auth/tokens" in caplog.text
     assert "hunter2" not in caplog.text and "secret-token" not in caplog.text
+
+
+def test_a_keystone_that_never_answers_is_given_up_on_and_asked_again(monkeypatch):
+    monkeypatch.setattr("scanner.notify.nova._TIMEOUT", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as keystone:
+        url = f"http://127.0.0.1:{keystone.getsockname()[1]}/v3"
+        own = session.Session(v3.Password(url, user_id="u", password="p", project_id="p"))
+        with contextlib.closing(NovaSink(adapter.Adapter(own, service_type="compute"))) as sink:
+            sink.deliver(events("plugged"))
+            keystone.settimeout(PATIENCE)
+            with keystone.accept()[0], keystone.accept()[0]:
+                assert "timed out" in sink.backlog()[1] and own.timeout is None

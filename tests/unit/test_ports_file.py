@@ -1,9 +1,14 @@
+import contextlib
+import dataclasses
+import errno
 import json
+import re
 
 import pytest
 
 from scanner.agent import Port, PortsFile, portsfile, portsjson
 from scanner.core.errors import ConfigError
+from tests.helpers import ROOT, until
 
 ID, OTHER_ID = "3f2a9c1e-77aa-4bbb-8ccc-0123456789ab", "4f2a9c1e-77aa-4bbb-8ccc-0123456789ab"
 ENTRIES = [
@@ -126,3 +131,86 @@ def test_limits(read, tmp_path, monkeypatch):
     monkeypatch.setattr(portsjson, "MAX_PORTS", 1)
     with pytest.raises(ConfigError, match="limit of 1 ports"):
         read(CLEAN)
+
+
+BOUND = {
+    **ENTRIES[0],
+    "binding:vif_type": "bridge",
+    "binding:vnic_type": "normal",
+    "binding:vif_details": {"bridge_name": "br0", "bound_drivers": {"0": "linuxbridge"}},
+    "binding:profile": {"migrating_to": "cmp2"},
+}
+RENAMED = {key.replace(":", "_"): value for key, value in BOUND.items()}
+SDK = {key.replace("admin_", "is_admin_"): value for key, value in RENAMED.items()}
+TOOLS = {
+    "the API's list": {"ports": [BOUND]},
+    "the API's show": {"port": BOUND},
+    "openstack port show": RENAMED,
+    "an older openstack port show": {
+        **RENAMED,
+        "admin_state_up": "DOWN",
+        "binding_vif_details": "bound_drivers.0='linuxbridge', bridge_name='br0'",
+        "binding_profile": "migrating_to='cmp2'",
+    },
+    "neutron port-show": {k: json.dumps(v) if isinstance(v, dict) else v for k, v in BOUND.items()},
+    "openstacksdk": [SDK],
+    "Ansible": {"changed": False, "ports": [SDK]},
+    "an older Ansible": {"openstack_ports": [SDK]},
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("host", ["cmp1", "cmp2"], ids=["source", "target"])
+def test_a_migrating_port_reads_the_same_from_each_tool_on_both_hosts(read, tool, host):
+    binding = {"vif_type": "bridge", "bridge_name": "br0", "driver": "linuxbridge"}
+
+    assert read(json.dumps(TOOLS[tool]), host) == [dataclasses.replace(PORTS[0], **binding)]
+    assert read(json.dumps(TOOLS[tool]), "cmp3") == []
+
+
+def test_the_output_of_port_list_is_refused_with_a_command_that_works(read):
+    listed = [{"ID": ID, "Name": "", "MAC Address": "fa:16:3e:00:00:01", "Status": "ACTIVE"}]
+    with pytest.raises(ConfigError, match='no "network_id"; .*openstack port show') as caught:
+        read(json.dumps(listed))
+
+    command = str(caught.value).partition("so use: ")[2]
+    assert command in re.sub(r"\s+", " ", (ROOT / "docs/agent.md").read_text().replace("\\", ""))
+
+
+@pytest.mark.parametrize(
+    ("vif_type", "details", "other"),
+    [
+        (None, None, None),
+        ("unbound", {}, None),
+        ("binding_failed", {}, None),
+        ("tap", {"connectivity": "l2"}, None),
+        ("ovs", {"bridge_name": "br int"}, 'vif_type "ovs"'),
+        ("hw_veb", {}, 'vif_type "hw_veb"'),
+        ("tap", {"bound_drivers": {"0": "calico"}}, 'driver "calico"'),
+        ("tap", {"connectivity": "l3"}, 'driver "a routing one"'),
+    ],
+)
+def test_who_has_bound_a_port(read, vif_type, details, other):
+    entry = {**ENTRIES[1], "binding:vnic_type": "normal", "binding:vif_details": details}
+    (port,) = read(json.dumps({**entry, **({"binding:vif_type": vif_type} if vif_type else {})}))
+
+    assert port.other_back_end == other
+
+
+def test_a_bridge_name_is_cut_as_nova_cuts_it_and_must_be_a_links():
+    assert Port(ID, "net", bridge_name="br-provider-net-1").bridge == "br-provider-ne"
+    with pytest.raises(ConfigError, match='"bridge_name" must be a link'):
+        Port(ID, "net", bridge_name="../all")
+
+
+@pytest.mark.parametrize("fault", [MemoryError, OSError(errno.EMFILE, "Too many open files")])
+def test_a_file_that_could_not_be_read_is_tried_again_unchanged(tmp_path, mocker, fault):
+    (tmp_path / "ports.json").write_text(CLEAN)
+    mocker.patch.object(portsfile, "_CLOCK_GRAIN", 0)
+    read, failing = [], mocker.patch("os.fstat", side_effect=fault)
+    with contextlib.closing(portsfile.PortsFileWatcher(read.append, lambda: 0)) as watcher:
+        watcher.follow(PortsFile(tmp_path / "ports.json"))
+        assert re.search("not enough memory|Too many open files", watcher.error)
+        mocker.stop(failing)
+
+        until(lambda: read == [PORTS] and watcher.error is None)

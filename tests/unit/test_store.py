@@ -1,4 +1,5 @@
 import contextlib
+import json
 import sqlite3
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import pytest
 
 from scanner import ScannerError
 from scanner.agent.decide import PendingEvent, State
+from scanner.agent.journal import statefile
+from scanner.agent.journal import store as store_module
 from scanner.agent.journal.delivery import Delivery, Subscriber
 from scanner.agent.journal.statefile import Cursor
 from scanner.agent.journal.store import Store
@@ -106,3 +109,46 @@ def test_a_file_that_cannot_be_used_is_named_and_left_intact(path, harm, cause):
         with pytest.raises(ScannerError, match=f"state.db {cause}"):
             Store(path, "boot")
     assert path.read_bytes() == before
+
+
+def test_a_ports_binding_is_kept_where_an_older_release_does_not_look(path):
+    bound = vm_port(1, vif_type="bridge", bridge_name="br-provider", driver="linuxbridge")
+    state = State(True, bound, 7, 7, wired=make_port(1, vif_type="tap"))
+    with opened(path) as store:
+        store.stage(bound.device, state, [])
+        store.commit()
+
+    with opened(path) as store:
+        assert store.states == {bound.device: state}
+    assert json.loads(statefile.encode_state(state))["port"].keys() == {
+        *("id", "network_id", "device_id", "device_owner", "admin_state_up", "mtu")
+    }
+
+
+@pytest.mark.parametrize("body", ["{", "[]", '{"device": "tap0"}', b"\xff\xfe\xfd", "device"])
+@pytest.mark.parametrize("seq", [2, 4])
+def test_a_damaged_event_is_named_and_the_others_flow(path, body, seq):
+    good = {**vars(fill(path, 4)[0]), "device": 7}
+    del good["seq"]
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        body = json.dumps(good) if body == "device" else body
+        db.execute("UPDATE journal SET event = CAST(? AS TEXT) WHERE seq = ?", (body, seq))
+    assert statefile.damaged_events(path) == [seq]
+
+    seen = []
+    with opened(path) as store, contextlib.closing(Delivery(store)) as delivery:
+        delivery.add(Subscriber(lambda event: seen.append(event.seq)), "events")
+
+        assert delivery.drain(PATIENCE) and seen == [n for n in (2, 3, 4) if n != seq]
+        assert f"damaged: no sink can get event {seq}" in store.damage
+        assert delivery.status()[0]["lost"] == 1
+    assert statefile.damaged_events(path) == []
+
+
+@pytest.mark.parametrize("deleted", ["state.db.lock", "state.db"])
+def test_a_second_agent_is_kept_out_though_one_file_is_deleted(path, deleted):
+    with opened(path):
+        (path.parent / deleted).unlink()
+
+        with pytest.raises(ScannerError, match="another agent is running"):
+            Store(path, "boot")

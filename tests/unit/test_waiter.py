@@ -85,6 +85,14 @@ def test_vifs_are_split_by_when_their_event_comes(same_host, bind_time):
     assert split_vifs(vifs, same_host) == (bind_time, plug_time)
 
 
+def test_of_all_vnic_types_only_a_physical_function_is_active_once_it_is_bound():
+    types = "normal direct macvtap direct-physical baremetal virtio-forwarder vdpa smart-nic"
+    types += " accelerator-direct accelerator-direct-physical remote-managed"
+    vifs = [{"id": name, "vnic_type": name} for name in types.split()]
+
+    assert split_vifs(vifs).bind_time == ["direct-physical"]
+
+
 @pytest.mark.parametrize("port_id", [SERVER, SERVER.replace("-", "")])
 def test_an_id_in_upper_case_names_the_same_port(port_id):
     waiter = Waiter()

@@ -141,6 +141,8 @@ class Delivery:
                 if events:
                     feed.sink.deliver(events)
                     given, events = max(given, events[-1].seq), []
+                while given + 1 in self._store.damaged:
+                    given, feed.lost = given + 1, feed.lost + 1
                 again = ()
                 self._advance(feed, given)
                 if failures:
@@ -167,7 +169,8 @@ class Delivery:
         last = max(after, events[-1].seq) if events else after
         if lost := last - after + len(also) - len(events):
             feed.lost += lost
-            LOG.error("Sink %s fell behind the journal and lost %d events", feed.label, lost)
+            if lost > sum(after < seq <= last or seq in also for seq in self._store.damaged):
+                LOG.error("Sink %s fell behind the journal and lost %d events", feed.label, lost)
         return events
 
     def _advance(self, feed: _Feed, given: int) -> None:

@@ -6,16 +6,20 @@ import contextlib
 import json
 import os
 import sqlite3
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from scanner.agent.decide import State
-from scanner.agent.port import Port
+from scanner.agent.port import BINDING_FIELDS, Port
 from scanner.core.errors import ScannerError
-from scanner.core.text import describe, printable
+from scanner.core.text import describe, listing, printable
+from scanner.notify.event import Event
 
 FORMAT_VERSION = 1
 APPLICATION_ID = 0x4C325343  # "L2SC"
+# As bytes, or one row that is not UTF-8 would fail the whole query.
+SELECT_EVENTS = "SELECT seq, CAST(event AS BLOB) FROM journal WHERE"
 
 # Names and bodies are JSON, since a link's name need not be UTF-8.
 _SCHEMA = f"""
@@ -47,16 +51,41 @@ def encode_state(state: State) -> str:
     return json.dumps(
         {
             "bound": state.bound,
-            "port": state.port and vars(state.port),
+            "port": state.port and _first_fields(state.port),
             "ifindex": state.ifindex,
             "stale": state.stamp == _STALE,
             "plugged": state.plugged,
             "owed": state.plug_reason,
             "attached": state.attached,
-            "wired": state.wired and (state.wired == state.port or vars(state.wired)),
+            "wired": state.wired and (state.wired == state.port or _first_fields(state.wired)),
             "failed": state.failed,
+            # Apart from the ports, so that a release that does not know them can read the file.
+            "bindings": [_binding(state.port), _binding(state.wired)],
         }
     )
+
+
+def _first_fields(port: Port) -> dict[str, Any]:
+    return {name: value for name, value in vars(port).items() if name not in BINDING_FIELDS}
+
+
+def _binding(port: Port | None) -> dict[str, str]:
+    return {name: getattr(port, name) for name in BINDING_FIELDS if getattr(port, name, "")}
+
+
+def decode_event(seq: int, body: bytes) -> Event | None:
+    """Return the event of a row of the journal, or None if the row is damaged."""
+    try:
+        event = Event(seq, **json.loads(body))
+    except (ValueError, TypeError, RecursionError):
+        return None
+    texts = event.time, event.event, event.device, event.reason
+    ids = event.port_id or "", event.server_id or ""
+    return event if all(isinstance(text, str) for text in (*texts, *ids)) else None
+
+
+def describe_damage(path: Path | None, seqs: Iterable[int]) -> str:
+    return f"state file {printable(path)} is damaged: no sink can get event {listing(seqs)}"
 
 
 def outdated(state: State) -> State:
@@ -66,7 +95,9 @@ def outdated(state: State) -> State:
 
 def _decode_state(text: str) -> State:
     row: dict[str, Any] = json.loads(text)
-    port = row["port"] and Port(**row["port"])
+    binding, wired_binding = row.get("bindings", ({}, {}))
+    port = row["port"] and Port(**row["port"], **binding)
+    wired = port if row["wired"] is True else row["wired"] and Port(**row["wired"], **wired_binding)
     return State(
         bound=row["bound"],
         port=port,
@@ -76,20 +107,34 @@ def _decode_state(text: str) -> State:
         plugged=row["plugged"],
         plug_reason=row["owed"],
         attached=row["attached"],
-        wired=port if row["wired"] is True else row["wired"] and Port(**row["wired"]),
+        wired=wired,
         failed=row["failed"],
     )
 
 
 def load(path: Path | None) -> Contents:
     """Read the whole state without writing to it; refuse a file that is not ours to use."""
+    with _reading(path) as db:
+        return _read(db, path)
+
+
+def damaged_events(path: Path) -> list[int]:
+    """Check the file as `load` does, and return the damaged events that a sink has yet to get."""
+    with _reading(path) as db:
+        places = [min((c.seq + 1, *c.held)) for c in _read(db, path).cursors.values()]
+        rows = db.execute(f"{SELECT_EVENTS} seq >= ?", (min(places),)) if places else ()
+        return [seq for seq, body in rows if decode_event(seq, body) is None]
+
+
+@contextlib.contextmanager
+def _reading(path: Path | None) -> Iterator[sqlite3.Connection]:
     try:
-        if path is None or not path.exists() or not path.stat().st_size:
-            return Contents({}, {}, 0, None)
-        # Without a log there is nothing to share, and "immutable" needs no free space.
-        mode = "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1"
-        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)) as db:
-            return _read(db, path)
+        uri = ":memory:"
+        if path is not None and path.exists() and path.stat().st_size:
+            # Without a log there is nothing to share, and "immutable" needs no free space.
+            uri = f"{path.as_uri()}?{'mode=ro' if os.path.exists(f'{path}-wal') else 'immutable=1'}"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
+            yield db
     except (OSError, sqlite3.Error, ValueError, KeyError, TypeError) as error:
         why = describe(error)
         if isinstance(error, OSError) or "unable to open" in why or "disk I/O" in why:
@@ -97,12 +142,12 @@ def load(path: Path | None) -> Contents:
         raise _refusal(path, f"is damaged ({why})") from None
 
 
-def _read(db: sqlite3.Connection, path: Path) -> Contents:
+def _read(db: sqlite3.Connection, path: Path | None) -> Contents:
     def one(query: str) -> Any:
         return db.execute(query).fetchone()[0]
 
     if not one("SELECT count(*) FROM sqlite_master") and not one("PRAGMA user_version"):
-        return Contents({}, {}, 0, None)  # killed before its first transaction
+        return Contents({}, {}, 0, None)  # new, or killed before its first transaction
     if one("PRAGMA application_id") != APPLICATION_ID:
         raise _refusal(path, "is another program's database")
     if (version := one("PRAGMA user_version")) > FORMAT_VERSION:

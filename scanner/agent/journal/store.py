@@ -51,6 +51,7 @@ class Store:
             self.close()
             raise
         self.is_new = old_space is None
+        self.damaged: set[int] = set()
         self.error: str | None = None
         self.retry_at: float | None = None
         self._space = space
@@ -74,6 +75,10 @@ class Store:
             if not (self.path and self._opened) or os.path.samestat(self.path.stat(), self._opened):
                 return None
         return f"state file {printable(self.path)} was deleted or replaced; restart the agent"
+
+    @property
+    def damage(self) -> str | None:
+        return statefile.describe_damage(self.path, self.damaged) if self.damaged else None
 
     def stage(self, device: str, state: State, events: Iterable[PendingEvent]) -> None:
         if state != self.states.get(device, State()):
@@ -119,13 +124,20 @@ class Store:
         return events
 
     def read(self, after: int, also: Iterable[int] = ()) -> list[Event]:
-        """Return the events numbered `also` and a page of those that follow `after`."""
-        select = "SELECT seq, event FROM journal WHERE"
+        """Return the events numbered `also` and a page of those that follow `after`.
+
+        A damaged one is left out, and noted in `damaged`.
+        """
+        select = statefile.SELECT_EVENTS
         with self._lock:
             db = self._connection()
             rows = [row for seq in also for row in db.execute(f"{select} seq = ?", (seq,))]
             rows += db.execute(f"{select} seq > ? ORDER BY seq LIMIT {_PAGE}", (after,))
-        return [Event(seq, **json.loads(body)) for seq, body in rows]
+        events = {seq: statefile.decode_event(seq, body) for seq, body in rows}
+        if damaged := {seq for seq, event in events.items() if event is None} - self.damaged:
+            self.damaged = self.damaged | damaged
+            LOG.error("%s", statefile.describe_damage(self.path, damaged))
+        return [event for event in events.values() if event is not None]
 
     def save_cursor(self, sink: str, cursor: Cursor | None) -> None:
         """Note how far `sink` has got; None forgets it."""

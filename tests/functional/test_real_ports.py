@@ -1,0 +1,167 @@
+"""Ports, bridges and taps as real clouds have them."""
+
+import contextlib
+import dataclasses
+import ipaddress
+import select
+import socket
+from pathlib import Path
+
+import pytest
+from pyroute2 import IPRoute
+
+from tests.functional.rig import Rig
+from tests.helpers import BRIDGE, PATIENCE, make_port, until, vm_port
+
+VM = vm_port(1)
+ON_PROVIDER = vm_port(1, vif_type="bridge", bridge_name="br-provider")
+
+
+@pytest.fixture
+def rig(host, clock):
+    with contextlib.closing(Rig(host, clock)) as rig:
+        yield rig
+
+
+def up_bridge(host, name, **attrs):
+    """Make a bridge with a live uplink, so that the kernel gives it a link-local address."""
+    host.add(name, "bridge", **attrs)
+    host.add("uplink", "veth", **attrs)
+    host.attach("uplink", name)
+    for link in (name, "uplink", "veth0"):
+        host.set(link, up=True)
+    until(lambda: ipv6_addresses(name))
+    return host.link(name)
+
+
+def ipv6_addresses(name):
+    lines = Path("/proc/thread-self/net/if_inet6").read_text().splitlines()
+    return {str(ipaddress.ip_address(int(ln[:32], 16))) for ln in lines if ln.endswith(f" {name}")}
+
+
+def add_address(link, address, prefix):
+    with IPRoute() as ipr:
+        ipr.addr("add", index=link.ifindex, address=address, prefixlen=prefix)
+
+
+def test_a_tap_on_the_bridge_that_its_binding_names_stays_and_the_bridge_is_untouched(host, rig):
+    up_bridge(host, "br-provider")
+    addresses = ipv6_addresses("br-provider")
+    rig.bind(ON_PROVIDER)
+    host.boot(VM.device, "br-provider")
+
+    assert rig.run(600) == ["plugged added"] and rig.is_wired(ON_PROVIDER)
+    assert ipv6_addresses("br-provider") == addresses and host.writer.find(BRIDGE) is None
+
+
+def test_attaching_a_tap_changes_neither_mac_nor_mtu_of_an_operators_bridge(host, rig):
+    bridge = up_bridge(host, "br-provider", mtu=9000)
+    host.set("uplink", address="f0:00:00:00:00:01")
+    bridge = host.link(bridge.name)
+    host.add_tap(VM.device)
+    host.set(VM.device, address="02:00:00:00:00:01")
+    rig.bind(ON_PROVIDER)
+
+    assert rig.run(600) == ["plugged added"] and host.link("br-provider") == bridge
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_operators_bridge_is_neither_made_nor_set_up(host, rig, exists):
+    bridge = host.add("br-provider", "bridge") if exists else None
+    host.add_tap(VM.device)
+    rig.bind(ON_PROVIDER)
+
+    assert rig.run(30) == ["failed the binding names br-provider, and no such bridge is up"]
+    assert host.writer.find("br-provider") == bridge
+
+
+def test_a_port_of_vif_type_tap_does_not_wait_for_a_hypervisor(host, rig):
+    rig.bind(dataclasses.replace(VM, vif_type="tap"))
+    host.add_tap(VM.device)
+
+    assert rig.run(0) == ["plugged added"] and rig.is_wired(VM)
+
+
+def test_a_port_of_another_back_end_is_left_alone_and_status_says_why(host, daemon):
+    tap = host.add_tap(VM.device)
+    daemon.configure(attach_grace=0)
+    daemon.bind({**vars(VM), "binding:vif_type": "ovs"})
+    daemon.start()
+
+    assert daemon.news() == [] and host.link(VM.device) == tap and not host.writer.find(BRIDGE)
+    assert 'another back end has bound it (vif_type "ovs")' in daemon.run("status").stdout
+
+
+def test_a_port_that_migrates_here_is_plugged_once(host, daemon):
+    port = {**vars(VM), "binding:vif_type": "tap"}
+    daemon.configure(host="here")
+    daemon.bind({**port, "binding:host_id": "source", "binding:profile": {"migrating_to": "here"}})
+    daemon.start()
+    host.add_tap(VM.device)
+    assert daemon.news() == [(VM.device, "plugged", "added")]
+
+    daemon.bind({**port, "binding:host_id": "here", "binding:profile": {}})
+    assert daemon.news() == []
+
+
+def test_neither_a_bridge_that_another_party_made_nor_a_tap_keeps_ipv6(host, real_taps, rig):
+    up_bridge(host, BRIDGE)
+    with open(host.open_tap(VM.device)):
+        host.attach(VM.device, BRIDGE)
+        host.set(VM.device, up=True)
+        until(lambda: ipv6_addresses(VM.device))
+        rig.bind(VM)
+
+        assert rig.run() == ["plugged added"]
+        assert ipv6_addresses(BRIDGE) == ipv6_addresses(VM.device) == set()
+
+
+@pytest.mark.parametrize("address", ["2001:db8::1", "fe80::1"])
+def test_an_address_that_someone_configured_stays(host, rig, caplog, address):
+    add_address(up_bridge(host, BRIDGE), address, 64)
+    rig.plug(VM)
+
+    assert address in ipv6_addresses(BRIDGE) and f"IPv6 stays on for {BRIDGE}" in caplog.text
+
+
+def test_a_guest_gets_no_arp_answer_for_the_hosts_other_addresses(host, real_taps, rig):
+    rig.plug(VM)
+    add_address(host.link("lo"), "192.0.2.1", 32)
+    add_address(host.link(BRIDGE), "10.0.0.1", 24)
+    mac = bytes.fromhex("fa163e000001")
+    start = b"\xff" * 6 + mac + bytes.fromhex("0806 0001 0800 0604 0001") + mac
+    start += socket.inet_aton("10.0.0.2") + bytes(6)
+
+    with open(host.open_tap(VM.device), "r+b", buffering=0) as guest:
+
+        def answered():
+            for target in ("192.0.2.1", "10.0.0.1"):
+                guest.write(start + socket.inet_aton(target))
+            frame = guest.read(2048) if select.select([guest], [], [], 0.1)[0] else b""
+            return frame[12:14] == b"\x08\x06" and socket.inet_ntoa(frame[28:32])
+
+        assert until(answered, PATIENCE) == "10.0.0.1"
+
+
+def test_our_bridge_keeps_its_mac_as_ports_come_and_go(host, rig):
+    rig.bind(VM)
+    rig.run()
+    mac = host.link(BRIDGE).mac
+    rig.plug(make_port(2))
+    assert host.link(BRIDGE).mac == mac
+
+    host.delete(make_port(2).device)
+    assert host.link(BRIDGE).mac == mac
+
+
+def test_the_port_that_a_full_bridge_refuses_gets_an_error_that_names_the_limit(host, rig):
+    host.add(BRIDGE, "bridge")
+    names = [host.add_tap(f"full{number}").name for number in range(1023)]
+    for name in names:
+        host.attach(name, BRIDGE)
+    rig.bind(make_port(1))
+    host.add_tap(make_port(1).device)
+
+    (event,) = rig.run(30)
+    assert event.startswith("failed") and "a bridge holds at most 1,023 ports" in event
+    host.delete_all(names)
