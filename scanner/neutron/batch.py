@@ -16,9 +16,7 @@ A device's life, from the scan that finds it to ACTIVE and back:
 7. When it has stayed away for some seconds, its filters and anti-spoofing go.
 
 Between two groups of devices, the batch gives way if there is fresh work. Whatever
-has not worked stays in the backlog. A failed step counts against its device,
-unless the server or the firewall is out for every device. If the step was for
-several devices, they are taken in halves until the failing one is alone.
+has not worked stays in the backlog, and `faults` decides what each failure costs.
 """
 
 from __future__ import annotations
@@ -27,15 +25,15 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from scanner.core.diff import DeviceInfo
 from scanner.core.retry import Clock
-from scanner.core.text import describe, listing, printable
+from scanner.core.text import listing, printable
 from scanner.core.timings import DELETE_GRACE
-from scanner.neutron import faults
 from scanner.neutron.activity import Activity
 from scanner.neutron.backlog import Backlog, Batch, Todo
+from scanner.neutron.faults import Failed, Faults, NotPluggedError, is_from_server
 from scanner.neutron.links import LinkWatch
 from scanner.neutron.patches import observed, replaced, skipped
 
@@ -47,12 +45,6 @@ _GROUP = 8  # devices, which take about two seconds
 _SLOW_FAILURE = 5.0  # seconds; probably a timeout, which the next device would meet too
 
 
-class _Failure(NamedTuple):
-    devices: set[Any]
-    error: Exception | None  # None if Neutron has logged it and kept it to itself
-    by_server: bool
-
-
 @dataclasses.dataclass
 class _Progress:
     """How far the running batch has got."""
@@ -60,7 +52,7 @@ class _Progress:
     batch: Batch
     current: set[Any]  # the devices of the scan before it
     unsettled: set[Any]  # not yet done, failed or left for a later batch
-    failures: list[_Failure] = dataclasses.field(default_factory=list)
+    failures: list[Failed] = dataclasses.field(default_factory=list)
     any_worked: bool = False
     cut_short: bool = False
 
@@ -85,6 +77,7 @@ class BatchRunner:
         self._links = links
         self._activity = activity
         self._clock = clock
+        self._faults = Faults(loop, backlog, activity, clock)
         self._running = False
         self._progress = _Progress({}, set(), set())
 
@@ -112,7 +105,8 @@ class BatchRunner:
             for device in list(unsettled):  # only refiltered, or left out by a subclass
                 self._done(device, batch[device] & ~Todo.REMOVE_FILTERS)
         self._remove_filters(_having(batch, Todo.REMOVE_FILTERS))
-        return self.stopping or self._settle_failures(lost)
+        progress = self._progress
+        return self.stopping or self._faults.settle(progress.failures, lost, progress.any_worked)
 
     def set_filters(self, devices: Batch) -> None:
         """Step 3, ahead of the devices' own batches. On an exception those will do it."""
@@ -183,10 +177,8 @@ class BatchRunner:
     def _process(self, info: DeviceInfo) -> bool:
         """Call `process_network_devices`, and tell whether it asks for a sync."""
         sg_agent, batch = self._loop.sg_agent, self._progress.batch
-        set_filters, filtered = (
-            sg_agent.setup_port_filters,
-            set(batch) - _having(batch, Todo.FILTER),
-        )
+        set_filters = sg_agent.setup_port_filters
+        filtered = set(batch) - _having(batch, Todo.FILTER)
 
         def set_missing_filters(new: set[Any], updated: set[Any]) -> Any:
             return set_filters(set(new) - filtered, set(updated) - filtered)
@@ -208,7 +200,7 @@ class BatchRunner:
             try:
                 stock(details)
                 if plug.happened and not plug.result:
-                    raise faults.NotPluggedError
+                    raise NotPluggedError
             except Exception as error:
                 if self._links.take_going([device]):
                     self._postpone(device)
@@ -317,54 +309,11 @@ class BatchRunner:
         began: float | None = None,
     ) -> None:
         progress = self._progress
-        by_server = by_server or faults.is_from_server(error)
-        progress.failures.append(_Failure(devices & progress.batch.keys(), error, by_server))
+        by_server = by_server or is_from_server(error)
+        progress.failures.append(Failed(devices & progress.batch.keys(), error, by_server))
         progress.unsettled -= devices
         if began is not None and self._clock() - began > _SLOW_FAILURE:
             progress.cut_short = True
-
-    def _settle_failures(self, lost_refilters: set[Any]) -> bool:
-        """Decide whose fault each failure was. Return False if it was no device's."""
-        failures = self._progress.failures
-        if not failures:
-            return True
-        suspects = lost_refilters.union(*(failure.devices for failure in failures))
-        if not suspects or self._is_outage(suspects):
-            LOG.warning("Cannot process [%s]", listing(suspects), exc_info=failures[0].error)
-            self._loop.sg_agent.devices_to_refilter |= lost_refilters
-            return False
-        for device in lost_refilters:
-            self._backlog.add_update(device, Todo.FILTER)
-        self._backlog.split(lost_refilters)
-        for failure in failures:
-            if len(failure.devices) == 1 and not lost_refilters:
-                self._count(next(iter(failure.devices)), failure)
-            else:
-                several, cause = listing(failure.devices | lost_refilters), _cause(failure)
-                LOG.warning("One of [%s] fails; taking them in halves: %s", several, cause)
-                self._backlog.split(failure.devices)
-        return True
-
-    def _is_outage(self, suspects: set[Any]) -> bool:
-        if self._progress.any_worked or suspects <= self._backlog.ledger.parked().keys():
-            return False
-        with self._activity.doing("checking the server and the firewall"):
-            return faults.is_outage(self._loop)
-
-    def _count(self, device: Any, failure: _Failure) -> None:
-        was_parked = device in self._backlog.ledger.parked()
-        attempt = self._backlog.fail(device, _cause(failure), failure.by_server)
-        LOG.log(
-            logging.ERROR if attempt.parked and not was_parked else logging.WARNING,
-            "Device %s: %s",
-            printable(device),
-            attempt.explain(self._clock()),
-            exc_info=failure.error if attempt.attempts == 1 else None,
-        )
-
-
-def _cause(failure: _Failure) -> str:
-    return describe(failure.error) if failure.error else "see the error in the agent's log"
 
 
 def _having(batch: Batch, step: Todo) -> set[Any]:
