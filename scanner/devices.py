@@ -65,7 +65,10 @@ class DeviceScanner:
         self._netns, self._receive_buffer, self._background = netns, receive_buffer, background
         self._stats = Stats(events=0, overflows=0, resyncs=0, interrupted_dumps=0)
         self._marks: set[str] = set()
+        self._fork_locks: dict[int, threading.RLock] = {}  # by pid
+        self._new_lock()
         self._open()
+        self._start_reader()
 
     def __enter__(self) -> DeviceScanner:
         return self
@@ -173,7 +176,7 @@ class DeviceScanner:
                 self._reader.join(timeout=1)
 
     def _open(self) -> None:
-        """Open all that cannot be shared with another process."""
+        """Open the descriptors, which cannot be shared with another process."""
         tracker, scope, stats, netns = self._tracker, self._scope, self._stats, self._netns
         with _as_kernel_error(), contextlib.ExitStack() as undo:
             if isinstance(netns, InMemory):
@@ -184,9 +187,13 @@ class DeviceScanner:
                 undo.callback(sock.close)
             self._waker = Waker(self._source, self._has_changes, self._background)
             undo.pop_all()
+
+    def _new_lock(self) -> None:
         self._lock = threading.RLock()  # re-entrant, so that a signal handler may mark or close
         self._reading = False
-        self._reader = None
+        self._reader: threading.Thread | None = None
+
+    def _start_reader(self) -> None:
         if self._background:
             self._waker.enter()
             self._reader = threading.Thread(target=self._read, name="l2-scanner", daemon=True)
@@ -194,12 +201,28 @@ class DeviceScanner:
 
     def _follow_fork(self) -> None:
         """In a forked child, stop sharing the parent's sockets. The new ones start with a dump."""
-        inherited = self._waker
-        if inherited.pid != os.getpid():
+        if self._waker.pid == os.getpid():
+            return
+        with self._fork_locks.setdefault(os.getpid(), threading.RLock()):
+            inherited = self._waker
+            if inherited.pid == os.getpid():  # another thread was first
+                return
             self._require_open()
-            self._stats.resyncs += 1
-            self._open()
-            inherited.hand_over(self._waker)
+            self._new_lock()
+            with self._lock:
+                try:
+                    if self.is_stale():
+                        raise ScannerError("the scanner's namespace has lost its name")
+                    self._open()
+                except ScannerError:
+                    # A daemon may have dropped the right to enter the namespace.
+                    if not (inherited.owner_has_ended() and inherited.is_intact()):
+                        raise
+                    inherited.adopt()
+                else:
+                    self._stats.resyncs += 1
+                    inherited.hand_over(self._waker)
+                self._start_reader()
 
     @contextlib.contextmanager
     def _up_to_date(self) -> Iterator[None]:

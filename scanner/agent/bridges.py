@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 
-from scanner.agent import hostaccess
+from scanner.agent.hostaccess import HostAccess
 from scanner.agent.port import Port
 from scanner.agent.wiring import Fit, Wiring
 from scanner.core.errors import ScannerError
@@ -23,9 +23,8 @@ class BridgeWiring(Wiring):
     """One Linux bridge for each network, as Neutron's linuxbridge agent has it."""
 
     def __init__(self, netns: Netns = None) -> None:
-        self._netns = netns
         self._writer = Writer(netns)
-        self._closed_bridges: dict[str, int] = {}  # name -> ifindex, to do that only once
+        self._host_access = HostAccess(netns, self._writer.channel)
 
     def wire(self, port: Port, link: Link) -> None:
         if link.up and not port.admin_state_up:  # first, in case the rest fails
@@ -39,7 +38,7 @@ class BridgeWiring(Wiring):
                 self._set(link, "raise the MAC of", address=_HIGHEST_OCTET + link.mac[2:])
         if mtu not in (None, link.mtu):
             self._set(link, f"set MTU {mtu} on", mtu=mtu)
-        hostaccess.close(link.name, self._netns)
+        self._host_access.close(link)
         if must_attach:
             self._set(link, f"give {bridge.name} the port", master=bridge.ifindex)
         if port.admin_state_up and not link.up:
@@ -83,9 +82,7 @@ class BridgeWiring(Wiring):
             raise ScannerError(f"the bridge {name} was deleted as soon as it was made")
         if bridge.kind != "bridge":
             raise ScannerError(f"{name} exists and is not a bridge")
-        if self._closed_bridges.get(name) != bridge.ifindex or not bridge.up:
-            hostaccess.close(name, self._netns, is_bridge=True)
-            self._closed_bridges[name] = bridge.ifindex
+        self._host_access.close(bridge)
         if not bridge.up:
             self._set(bridge, "set up", up=True)
         return bridge

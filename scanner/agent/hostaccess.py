@@ -2,58 +2,62 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import errno
 import logging
-from pathlib import Path
 
 from scanner.core.errors import ScannerError
+from scanner.core.link import Link
 from scanner.core.text import describe, printable
+from scanner.netlink.addresses import has_configured_ipv6
+from scanner.netlink.channel import Channel
 from scanner.netlink.namespace import Netns, inside
 
 LOG = logging.getLogger(__name__)
 
-_RANDOM_ADDRESS_MODES = ("2", "3")  # of addr_gen_mode
+_PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
-def close(name: str, netns: Netns, is_bridge: bool = False) -> None:
-    """Turn IPv6 off on a link. A bridge also stops answering ARP for the host's other links."""
-    for step in (_turn_ipv6_off, _limit_arp) if is_bridge else (_turn_ipv6_off,):
+class HostAccess:
+    def __init__(self, netns: Netns, channel: Channel) -> None:
+        self._netns = netns
+        self._channel = channel
+        self._warnings: dict[str, str] = {}  # the last one for each link, so that none repeats
+
+    def close(self, link: Link) -> None:
+        """Turn IPv6 off on a link. A bridge also stops answering ARP for the host's other links."""
         try:
-            with contextlib.suppress(FileNotFoundError):  # it is gone, or has no IPv6 at all
-                inside(netns, functools.partial(step, name))
+            open_because = inside(self._netns, lambda: self._close(link))
+        except FileNotFoundError:  # it is gone
+            return
         except (OSError, ScannerError) as error:
-            LOG.warning("Guests can reach this host on %s: %s", printable(name), describe(error))
+            if getattr(error, "errno", None) in _PASSING_ERRORS:
+                raise  # the port is retried
+            open_because = describe(error)
+        if not open_because:
+            self._warnings.pop(link.name, None)
+        elif self._warnings.get(link.name) != open_because:
+            self._warnings[link.name] = open_because
+            LOG.warning("Guests can reach this host on %s: %s", printable(link.name), open_because)
+
+    def _close(self, link: Link) -> str | None:
+        open_because = None
+        if _read("ipv6", link.name, "disable_ipv6") == "0":
+            if has_configured_ipv6(self._channel, link):
+                open_because = "IPv6 stays on, as turning it off would remove an address"
+            else:
+                _write("ipv6", link.name, "disable_ipv6", "1")
+        if link.kind == "bridge" and _read("ipv4", link.name, "arp_ignore") == "0":
+            _write("ipv4", link.name, "arp_ignore", "1")
+            _write("ipv4", link.name, "arp_announce", "2")
+        return open_because
 
 
-def _turn_ipv6_off(name: str) -> None:
-    if _read("ipv6", name, "disable_ipv6") != "0":
-        return
-    if _has_configured_address(name):  # which turning IPv6 off would remove
-        LOG.warning("IPv6 stays on for %s, as it has an address", printable(name))
-    else:
-        _write("ipv6", name, "disable_ipv6", "1")
-
-
-def _limit_arp(name: str) -> None:
-    if _read("ipv4", name, "arp_ignore") == "0":
-        _write("ipv4", name, "arp_ignore", "1")
-        _write("ipv4", name, "arp_announce", "2")
-
-
-def _has_configured_address(name: str) -> bool:
-    """Tell whether the link has any IPv6 address but the link-local one that the kernel made."""
-    table = Path("/proc/thread-self/net/if_inet6").read_text(errors="replace")
-    addresses = [line[:32] for line in table.splitlines() if line.endswith(f" {name}")]
-    if len(addresses) != 1 or not addresses[0].startswith("fe80"):
-        return bool(addresses)
-    is_made_from_a_mac = addresses[0][22:26] == "fffe"
-    return not (is_made_from_a_mac or _read("ipv6", name, "addr_gen_mode") in _RANDOM_ADDRESS_MODES)
-
-
-def _read(family: str, name: str, setting: str) -> str:
-    with open(f"/proc/sys/net/{family}/conf/{name}/{setting}", "rb", buffering=0) as file:
-        return file.read(16).decode().strip()
+def _read(family: str, name: str, setting: str) -> str | None:
+    try:
+        with open(f"/proc/sys/net/{family}/conf/{name}/{setting}", "rb", buffering=0) as file:
+            return file.read(16).decode().strip()
+    except FileNotFoundError:  # a kernel without IPv6, or an MTU that is too small for it
+        return None
 
 
 def _write(family: str, name: str, setting: str, value: str) -> None:

@@ -19,7 +19,8 @@ _HOST, _TYPE = "binding:host_id", "binding:vif_type"
 _DETAILS, _PROFILE = "binding:vif_details", "binding:profile"
 _PORT_FIELDS = ("id", "network_id", "device_id", "device_owner", "admin_state_up", "mtu")
 _FIELDS = (*_PORT_FIELDS, _HOST, _TYPE, _DETAILS, _PROFILE)
-_INNER_KEYS = ("bridge_name", "bound_drivers", "0", "connectivity", "migrating_to")
+_LEVELS = tuple("9876543210")  # of a hierarchical binding; the highest is the host's
+_INNER_KEYS = ("bridge_name", "bound_drivers", "connectivity", "migrating_to", *_LEVELS)
 _OUTER_KEYS = ("port", "ports", "ports_links", "rel")
 # Tools differ in their separators. openstacksdk and Ansible also rename two keys.
 _SPELLINGS = {re.sub("[_:]", "", key): key for key in (*_FIELDS, *_INNER_KEYS, *_OUTER_KEYS)}
@@ -179,12 +180,12 @@ def _port(entry: Any, host: str | None) -> tuple[Port, bool]:
     details = _mapping(entry, _DETAILS)
     # Calico's ports are taps too, but it routes them.
     routed = "a routing one" if details.get("connectivity") == "l3" else ""
+    drivers = _mapping(details, "bound_drivers") or details  # printed as text, they are flat
     port = Port(
         **values,
         vif_type=str(entry.get(_TYPE) or "").lower(),
         bridge_name=details.get("bridge_name") or "",
-        # Printed as text, the details are flat.
-        driver=(_mapping(details, "bound_drivers") or details).get("0") or routed,
+        driver=next((drivers[level] for level in _LEVELS if drivers.get(level)), routed),
     )
     # In a live migration the port must be plugged at its new host before the binding moves.
     hosts = entry.get(_HOST), _mapping(entry, _PROFILE).get("migrating_to")

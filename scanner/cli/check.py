@@ -87,6 +87,9 @@ def check(config: Config) -> Sinks:
     for name in ("state_file", "events_file"):
         if settings[name] and (cause := _unwritable(settings[name], name == "state_file")):
             raise config.problem(GROUP, name, f"{name} {settings[name]}: {cause}")
+    lock = f"{os.path.realpath(settings.state_file)}.lock"
+    if os.path.exists(lock) and (os.path.isdir(lock) or not os.access(lock, os.R_OK)):
+        raise config.problem(GROUP, "state_file", f"cannot open {lock}; delete it")
     if config.conf.log_file or config.conf.log_dir:
         path = os.path.join(config.conf.log_dir or "", config.conf.log_file or "agent.log")
         if cause := _unwritable(os.path.abspath(path), False):

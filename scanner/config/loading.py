@@ -27,7 +27,7 @@ MAX_BYTES = 1 << 20
 
 _LOG_KEYS = {"logfile", "logdir", "log_config", *(option.dest for option in LOG_OPTIONS)}
 _KEYS = [option.name for option in options.OPTIONS]
-_DOLLAR = '"$" starts the name of another option; write "$$" for a dollar sign'
+_DOLLAR = '"$" must start the name of a key that is set; write "$$" for a dollar sign'
 _LISTS = {"prefixes", "default_log_levels", "valid_interfaces"}
 
 
@@ -98,6 +98,7 @@ def load(
     conf = cfg.ConfigOpts()
     log.register_options(conf)
     conf.register_opts(options.OPTIONS, GROUP)
+    entries = {where: _with_defaults_filled_in(e, defaults) for where, e in entries.items()}
     for entry in _named_by_dollars(list(entries.values()), defaults):
         entries[DEFAULT, entry.key] = entry
         if entry.key not in conf:
@@ -126,6 +127,19 @@ def load(
         except ConfigError as error:
             raise config.problem(GROUP, "prefixes", str(error)) from None
     return config
+
+
+def _with_defaults_filled_in(entry: Entry, defaults: dict[str, Entry]) -> Entry:
+    """Replace "${DEFAULT.key}", and "$host" in host itself. oslo.config can follow neither."""
+
+    def fill_in(match: re.Match[str]) -> str:
+        key = match[1] or match[2] or match[3]
+        if key in defaults and (match[1] or (key == entry.key and entry.section != DEFAULT)):
+            return inifile.clean(defaults[key], is_list=False).value
+        return match[0]
+
+    names = r"\$\$|\$\{DEFAULT\.(\w+)\}|\$\{(\w+)\}|\$(\w+)"
+    return entry._replace(value=re.sub(names, fill_in, entry.value))
 
 
 def _named_by_dollars(entries: list[Entry], defaults: dict[str, Entry]) -> list[Entry]:

@@ -144,11 +144,17 @@ def check_status(flags: int, body: bytes) -> None:
         raise OSError(code, why or os.strerror(code))
 
 
-def _text(attributes: bytes, wanted: int) -> str | None:
+def attribute(attributes: bytes, wanted: int) -> bytes | None:
+    """Return the value of one attribute."""
     at = 0
     while at + 4 <= len(attributes):
         length, tag = _ATTRIBUTE.unpack_from(attributes, at)
         if tag & _TYPE_MASK == wanted:
-            return attributes[at + 4 : at + length].partition(b"\0")[0].decode(errors="replace")
+            return attributes[at + 4 : at + length]
         at += (max(length, 4) + 3) & ~3
     return None
+
+
+def _text(attributes: bytes, wanted: int) -> str | None:
+    value = attribute(attributes, wanted)
+    return None if value is None else value.partition(b"\0")[0].decode(errors="replace")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -10,6 +9,9 @@ from typing import Any
 
 from scanner.netlink.monitor import LinkSource
 from scanner.wakeup import Deadline, WakeupFd, unpatched, wait_readable
+
+# Objects whose descriptor is now somebody else's, and which would close it when collected.
+_NEVER_CLOSED: list[object] = []
 
 
 class Waker:
@@ -39,7 +41,7 @@ class Waker:
         if not has_reader:
             self._fds.append(source.sockets[0].fileno())
         sockets = [*source.sockets, self._changes_fd.socket]
-        self._inodes = {sock: os.fstat(sock.fileno()).st_ino for sock in sockets}
+        self._inodes = {sock: _inode(sock.fileno()) for sock in sockets}
 
     def enter(self, to_sleep: bool = False) -> None:
         self._calls += 1
@@ -79,11 +81,8 @@ class Waker:
     def fileno(self) -> int:
         """Return one descriptor that stands for both."""
         if self._epoll is None:
-            select = unpatched("select")
-            self._epoll = select.epoll()
-            # The source is here even beside a reader thread, which may not have run yet.
-            for sock in (self._changes_fd, self._source.sockets[0]):
-                self._epoll.register(sock.fileno(), select.EPOLLIN)
+            self._epoll = unpatched("select").epoll()
+            self._register_with(self._epoll)
             self._sleepers += 1
             self.update()
         return int(self._epoll.fileno())
@@ -93,17 +92,55 @@ class Waker:
         self.closed = True
         self.update()
 
+    def owner_has_ended(self) -> bool:
+        """In a forked child: tell whether the parent has left, as a daemon's does."""
+        try:
+            with open(f"/proc/{self.pid}/stat") as file:
+                return file.read().rpartition(")")[2].split()[0] == "Z"
+        except OSError:
+            return True
+
+    def is_intact(self) -> bool:
+        """In a forked child: a daemon may have closed all descriptors, and reused the numbers."""
+        return all(_inode(sock.fileno()) == inode for sock, inode in self._inodes.items())
+
+    def adopt(self) -> None:
+        """In a forked child: go on with the parent's descriptors, but without its threads."""
+        self._one_sleeper = threading.Lock()
+        self._calls, self._sleepers = 0, int(self._epoll is not None)
+        self.pid = os.getpid()
+
     def hand_over(self, successor: Waker | None) -> None:
         """In a forked child: let go of the parent's descriptors, without disturbing the parent."""
         self.closed = True
+        epoll, self._epoll = self._epoll, None
+        if epoll is not None and not self.is_intact():
+            _NEVER_CLOSED.append(epoll)
+        elif epoll is not None and successor is not None:
+            successor._take_epoll(epoll, is_shared=not self.owner_has_ended())
         for sock, inode in self._inodes.items():
-            # A daemon may have closed all that it inherited, and reused the numbers.
-            with contextlib.suppress(OSError):
-                fd = sock.detach()
-                if os.fstat(fd).st_ino == inode:
-                    os.close(fd)
-        if self._epoll is not None and successor is not None:
-            # The caller may still sleep on the number that `fileno` gave.
-            os.dup2(successor.fileno(), self._epoll.fileno(), inheritable=False)
-            successor._epoll.close()
-            successor._epoll, self._epoll = self._epoll, None
+            fd = sock.detach()
+            if _inode(fd) == inode:
+                os.close(fd)
+
+    def _take_epoll(self, epoll: Any, is_shared: bool) -> None:
+        """Keep the descriptor that `fileno` gave before the fork working."""
+        self.fileno()
+        if is_shared:  # only its number, or parent and child would wake each other
+            os.dup2(self._epoll.fileno(), epoll.fileno(), inheritable=False)
+        else:  # itself, as the caller may have registered it with an epoll of its own
+            self._register_with(epoll)
+        self._epoll.close()
+        self._epoll = epoll
+
+    def _register_with(self, epoll: Any) -> None:
+        # The source is here even beside a reader thread, which may not have run yet.
+        for sock in (self._changes_fd, self._source.sockets[0]):
+            epoll.register(sock.fileno(), unpatched("select").EPOLLIN)
+
+
+def _inode(fd: int) -> int | None:
+    try:
+        return os.fstat(fd).st_ino
+    except OSError:
+        return None

@@ -29,7 +29,9 @@ class KeptAntiSpoofingMixin:
         fields = [details.get(field) for field in _FIELDS]
         stamp = self.get_devices_modified_timestamps([device])[device]
         old_fields, old_stamp = made_for.pop(device, (None, None))
-        if not (fields == old_fields and stamp != old_stamp and _has_rules(device)):
+        # A port update or a sync still makes them anew, which repairs any damage.
+        is_only_a_new_tap = fields == old_fields and stamp != old_stamp
+        if not (is_only_a_new_tap and _has_rules(device)):
             super().setup_arp_spoofing_protection(device, details)  # type: ignore[misc]
         made_for[device] = fields, stamp
 

@@ -15,6 +15,9 @@ A device's life, from the scan that finds it to ACTIVE and back:
 6. When its link goes, it is reported down at once. (`report_removed`)
 7. When it has stayed away for some seconds, its filters and anti-spoofing go.
 
+So a rebuild takes one of two paths. If the tap is back within one scan, step 2 reports
+it down. If not, step 6 does, and its return cancels step 7 and starts again at step 3.
+
 Between two groups of devices, the batch gives way if there is fresh work. Whatever
 has not worked stays in the backlog, and `faults` decides what each failure costs.
 """
@@ -128,7 +131,7 @@ class BatchRunner:
         Return `info` without the devices that are still to be reported.
         """
         replugged = getattr(info, "replugged", ())
-        for group in self._groups(replugged):
+        for group in self._groups_while_running(replugged):
             for device in group:
                 LOG.info("Device %s was re-created; reporting it down first", printable(device))
                 self._report_down(device, stock, is_back=True)
@@ -140,7 +143,7 @@ class BatchRunner:
         """Step 6."""
         if not self._running:
             return stock(devices)
-        for group in self._groups(devices):
+        for group in self._groups_while_running(devices):
             for device in group:
                 self._report_down(device, stock, is_back=False)
         return False
@@ -149,7 +152,7 @@ class BatchRunner:
         """Step 4. `stock` fetches the details, and comes back to `wire` for each device."""
         if not self._running:
             return stock(devices)
-        for group in self._groups(devices):
+        for group in self._groups_while_running(devices):
             going = self._links.take_going(group)
             for device in going:
                 self._postpone(device)
@@ -266,8 +269,11 @@ class BatchRunner:
             for device in devices:
                 self._backlog.done(device, Todo.REMOVE_FILTERS)
 
-    def _groups(self, devices: Iterable[Any]) -> Iterator[list[Any]]:
-        """Yield `devices` a few at a time, the most urgent first, until the batch must end."""
+    def _groups_while_running(self, devices: Iterable[Any]) -> Iterator[list[Any]]:
+        """Yield `devices` a few at a time, the most urgent first.
+
+        If the batch must give way or stop, the rest are left for a later one.
+        """
         if not self._running:
             yield list(devices)
             return

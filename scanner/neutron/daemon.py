@@ -158,7 +158,8 @@ class Daemon:
             if not self.runner.run(batch, scan):
                 self._note_outage()
                 return
-            if refilter or Todo.FILTER | Todo.UPDATE in batch.values():
+            has_port_update = any(todo == Todo.FILTER | Todo.UPDATE for todo in batch.values())
+            if refilter or has_port_update:
                 self._sleeper.note_rpc_work(self._loop.polling_interval)
         if not self._needs_sync:
             self._outages = 0

@@ -55,6 +55,7 @@ for name in ("tap1", "tap2"):
 def test_a_daemon_that_closed_and_reused_its_descriptors_keeps_them_and_its_scanner(host):
     output = python(f"""{START}
 devices = DeviceScanner()
+devices.fileno()
 if os.fork():
     os._exit(0)
 os.closerange(3, 100)
@@ -82,3 +83,56 @@ with Agent(state_file="{tmp_path}/state.db"):
 """)
 
     assert output == "started\n"
+
+
+DAEMONISE = """
+parent = os.getpid()
+if os.fork():
+    os._exit(0)
+while os.getppid() == parent:
+    os.sched_yield()
+"""
+
+
+def test_a_daemon_goes_on_with_the_selector_that_it_had(host):
+    output = python(f"""{START}
+import selectors
+devices, selector = DeviceScanner(), selectors.DefaultSelector()
+selector.register(devices, selectors.EVENT_READ)
+devices.scan_changes()
+{DAEMONISE}
+for name in ("tap1", "tap2"):
+    LinkMaker().add_tap(name)
+    print(len(selector.select({PATIENCE})), *devices.scan_changes().added)
+print(selector.select(0))
+""")
+
+    assert output == "1 tap1\n1 tap2\n[]\n"
+
+
+def test_a_daemon_that_can_no_longer_enter_the_namespace_goes_on(host, neighbour):
+    output = python(f"""{START}
+from scanner.netlink import namespace
+devices = DeviceScanner(netns="other")
+there = namespace.inside("other", LinkMaker)
+{DAEMONISE}
+there.add("tapthere", "veth")
+namespace.libc("unshare", namespace.CLONE_NEWUSER)  # no capability counts out here any more
+print(*devices.scan_changes().added)
+""")
+
+    assert output == "tapthere\n"
+
+
+def test_threads_that_start_together_in_a_child_open_one_set_of_sockets(host):
+    output = python(f"""{START}
+from concurrent.futures import ThreadPoolExecutor
+devices = DeviceScanner()
+{DAEMONISE}
+sys.setswitchinterval(1e-6)
+with ThreadPoolExecutor(8) as pool:
+    print(*set().union(*pool.map(lambda _: devices.get_all_devices(), range(8))))
+print(devices.stats.resyncs)
+""")
+
+    assert output == "tap0\n1\n"

@@ -116,12 +116,13 @@ def test_neither_a_bridge_that_another_party_made_nor_a_tap_keeps_ipv6(host, rea
         assert ipv6_addresses(BRIDGE) == ipv6_addresses(VM.device) == set()
 
 
-@pytest.mark.parametrize("address", ["2001:db8::1", "fe80::1"])
-def test_an_address_that_someone_configured_stays(host, rig, caplog, address):
-    add_address(up_bridge(host, BRIDGE), address, 64)
-    rig.plug(VM)
+@pytest.mark.parametrize("address", ["2001:db8::1", "fe80::1", "fe80::5054:ff:fe12:3456"])
+@pytest.mark.parametrize("up", [False, True])
+def test_an_address_that_someone_configured_stays(host, rig, caplog, address, up):
+    add_address(up_bridge(host, BRIDGE) if up else host.add(BRIDGE, "bridge"), address, 64)
+    rig.plug(VM, make_port(2))
 
-    assert address in ipv6_addresses(BRIDGE) and f"IPv6 stays on for {BRIDGE}" in caplog.text
+    assert address in ipv6_addresses(BRIDGE) and caplog.text.count(f"{BRIDGE}: IPv6 stays on") == 1
 
 
 def test_a_guest_gets_no_arp_answer_for_the_hosts_other_addresses(host, real_taps, rig):

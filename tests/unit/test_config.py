@@ -104,13 +104,14 @@ def test_later_files_win_and_paths_start_at_the_file_that_names_them(tmp_path):
     assert loaded.conf.debug is False
 
 
-@pytest.mark.parametrize("name", ["$state_path", "${state_path}"])
+@pytest.mark.parametrize("name", ["$state_path", "${state_path}", "${DEFAULT.state_path}"])
 def test_a_value_may_use_any_key_of_the_default_section(load, name):
     defaults = "[DEFAULT]\nbase = /srv # note\nstate_path = $base/n\nlog_dir = $state_path/log\n"
     loaded = load(f"{defaults}[scanner]\nstate_file = {name}/state.db\nevents_file = /$$base\n")
 
     assert (loaded.scanner.state_file, loaded.conf.log_dir) == ("/srv/n/state.db", "/srv/n/log")
     assert loaded.scanner.events_file == "/$base"
+    assert load("[DEFAULT]\nhost = cmp1\n[scanner]\nhost = $host\n").scanner.host == "cmp1"
 
 
 def test_the_sample_is_current_and_shows_the_defaults(load):

@@ -186,7 +186,7 @@ def test_a_signal_handler_may_close_an_agent_at_any_line_of_its_close(links, sta
         agent = Agent(netns=links)
         if started:
             agent.start()
-        result, handled = interrupted(agent.close, line, agent.close)
+        result, handled = interrupted(agent.close, line, agent.close, ("scanner.", "threading"))
 
         assert result is None and not agent.status()["running"], line
         if not handled:

@@ -184,6 +184,7 @@ def test_the_output_of_port_list_is_refused_with_a_command_that_works(read):
         ("unbound", {}, None),
         ("binding_failed", {}, None),
         ("tap", {"connectivity": "l2"}, None),
+        ("bridge", {"bound_drivers": {"0": "arista", "1": "linuxbridge"}}, None),
         ("ovs", {"bridge_name": "br int"}, 'vif_type "ovs"'),
         ("hw_veb", {}, 'vif_type "hw_veb"'),
         ("tap", {"bound_drivers": {"0": "calico"}}, 'driver "calico"'),

@@ -1,0 +1,40 @@
+"""Tells a link's configured IPv6 addresses from the link-local one that the kernel makes."""
+
+from __future__ import annotations
+
+import socket
+import struct
+import sys
+
+from scanner.core.link import Link
+from scanner.netlink import messages
+from scanner.netlink.channel import Channel
+
+# From <linux/rtnetlink.h> and <linux/if_addr.h>.
+_RTM_NEWADDR, _RTM_GETADDR = 20, 22
+_IFADDR = struct.Struct("=B3xI")
+_ADDRESS, _FLAGS, _PROTOCOL = 1, 8, 11
+_STABLE_PRIVACY, _KERNELS_LINK_LOCAL = 0x800, b"\x03"
+_LINK_LOCAL = bytes.fromhex("fe80000000000000")
+
+
+def has_configured_ipv6(channel: Channel, link: Link) -> bool:
+    replies = channel.request(_RTM_GETADDR, messages.NLM_F_DUMP, _IFADDR.pack(socket.AF_INET6, 0))
+    bodies = [body for kind, _, body in replies if kind == _RTM_NEWADDR]
+    return any(
+        not _is_the_kernels(body[_IFADDR.size :], link)
+        for body in bodies
+        if _IFADDR.unpack_from(body) == (socket.AF_INET6, link.ifindex)
+    )
+
+
+def _is_the_kernels(attributes: bytes, link: Link) -> bool:
+    if messages.attribute(attributes, _PROTOCOL) == _KERNELS_LINK_LOCAL:
+        return True
+    # Before Linux 5.18 only the address itself tells: it is random, or made from the MAC.
+    address = messages.attribute(attributes, _ADDRESS) or b""
+    flags = int.from_bytes(messages.attribute(attributes, _FLAGS) or b"", sys.byteorder)
+    mac = bytes.fromhex((link.mac or "00").replace(":", ""))
+    from_mac = bytes([mac[0] ^ 2]) + mac[1:3] + b"\xff\xfe" + mac[3:]
+    is_made = bool(flags & _STABLE_PRIVACY) or address[8:] == from_mac
+    return link.up and address.startswith(_LINK_LOCAL) and is_made
