@@ -81,8 +81,7 @@ L2POPULATION = f"""\
 [ml2]
 mechanism_drivers = {",".join(KINDS)},l2population
 [vxlan]
-# Neutron 20 tests for this with a link that its pyroute2 cannot delete on Linux 5.19 or later.
-l2_population = {RELEASE > 20}
+l2_population = true
 """
 
 # More features and shorter waits. Neutron 29 batches events for a second at the least.
