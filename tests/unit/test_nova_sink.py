@@ -72,7 +72,7 @@ def test_a_server_with_no_host_is_retried_and_holds_up_no_other(nova, sink):
     sink.deliver(early)
     until(lambda: nova.requests > 2)
     sink.deliver(events("plugged"))
-    until(lambda: nova.of("p"))
+    until(lambda: nova.of("p") and len(sink.backlog()[0]) == len(early))
 
     assert sink.backlog() == ([event.seq for event in early], f"server {BAD} has no host")
     nova.codes.clear()
