@@ -24,7 +24,7 @@ class BridgeWiring(Wiring):
 
     def __init__(self, netns: Netns = None) -> None:
         self._writer = Writer(netns)
-        self._host_access = HostAccess(netns, self._writer.channel)
+        self._host_access = HostAccess(netns)
 
     def wire(self, port: Port, link: Link) -> None:
         if link.up and not port.admin_state_up:  # first, in case the rest fails
@@ -38,7 +38,7 @@ class BridgeWiring(Wiring):
                 self._set(link, "raise the MAC of", address=_HIGHEST_OCTET + link.mac[2:])
         if mtu not in (None, link.mtu):
             self._set(link, f"set MTU {mtu} on", mtu=mtu)
-        self._host_access.close(link)
+        self._host_access.block(link)
         if must_attach:
             self._set(link, f"give {bridge.name} the port", master=bridge.ifindex)
         if port.admin_state_up and not link.up:
@@ -58,6 +58,7 @@ class BridgeWiring(Wiring):
 
     def close(self) -> None:
         self._writer.close()
+        self._host_access.close()
 
     def _operators_bridge(self, port: Port) -> Link:
         """Return the bridge that the binding names. It is never made or changed."""
@@ -82,7 +83,7 @@ class BridgeWiring(Wiring):
             raise ScannerError(f"the bridge {name} was deleted as soon as it was made")
         if bridge.kind != "bridge":
             raise ScannerError(f"{name} exists and is not a bridge")
-        self._host_access.close(bridge)
+        self._host_access.block(bridge)
         if not bridge.up:
             self._set(bridge, "set up", up=True)
         return bridge

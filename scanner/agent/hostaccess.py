@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import errno
 import logging
+import os
 
 from scanner.core.errors import ScannerError
 from scanner.core.link import Link
 from scanner.core.text import describe, printable
-from scanner.netlink.addresses import has_configured_ipv6
-from scanner.netlink.channel import Channel
+from scanner.netlink.addresses import Addresses
 from scanner.netlink.namespace import Netns, inside
 
 LOG = logging.getLogger(__name__)
@@ -18,19 +18,20 @@ _PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class HostAccess:
-    def __init__(self, netns: Netns, channel: Channel) -> None:
+    def __init__(self, netns: Netns) -> None:
         self._netns = netns
-        self._channel = channel
+        self._addresses = Addresses(netns)
         self._warnings: dict[str, str] = {}  # the last one for each link, so that none repeats
 
-    def close(self, link: Link) -> None:
+    def block(self, link: Link) -> None:
         """Turn IPv6 off on a link. A bridge also stops answering ARP for the host's other links."""
         try:
-            open_because = inside(self._netns, lambda: self._close(link))
-        except FileNotFoundError:  # it is gone
-            return
+            open_because = inside(self._netns, lambda: self._block(link))
         except (OSError, ScannerError) as error:
-            if getattr(error, "errno", None) in _PASSING_ERRORS:
+            code = getattr(error, "errno", None)
+            if code in (errno.ENOENT, errno.ENODEV):  # the link is gone
+                return
+            if code in _PASSING_ERRORS:
                 raise  # the port is retried
             open_because = describe(error)
         if not open_because:
@@ -39,10 +40,13 @@ class HostAccess:
             self._warnings[link.name] = open_because
             LOG.warning("Guests can reach this host on %s: %s", printable(link.name), open_because)
 
-    def _close(self, link: Link) -> str | None:
+    def close(self) -> None:
+        self._addresses.close()
+
+    def _block(self, link: Link) -> str | None:
         open_because = None
         if _read("ipv6", link.name, "disable_ipv6") == "0":
-            if has_configured_ipv6(self._channel, link):
+            if self._addresses.has_configured_ipv6(link):
                 open_because = "IPv6 stays on, as turning it off would remove an address"
             else:
                 _write("ipv6", link.name, "disable_ipv6", "1")
@@ -54,10 +58,13 @@ class HostAccess:
 
 def _read(family: str, name: str, setting: str) -> str | None:
     try:
-        with open(f"/proc/sys/net/{family}/conf/{name}/{setting}", "rb", buffering=0) as file:
-            return file.read(16).decode().strip()
+        fd = os.open(f"/proc/sys/net/{family}/conf/{name}/{setting}", os.O_RDONLY)
     except FileNotFoundError:  # a kernel without IPv6, or an MTU that is too small for it
         return None
+    try:
+        return os.read(fd, 16).decode().strip()
+    finally:
+        os.close(fd)
 
 
 def _write(family: str, name: str, setting: str, value: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import struct
 import sys
@@ -9,8 +10,11 @@ import sys
 from scanner.core.link import Link
 from scanner.netlink import messages
 from scanner.netlink.channel import Channel
+from scanner.netlink.messages import NLM_F_DUMP
+from scanner.netlink.namespace import Netns
 
-# From <linux/rtnetlink.h> and <linux/if_addr.h>.
+# From <linux/netlink.h>, <linux/rtnetlink.h> and <linux/if_addr.h>.
+_SOL_NETLINK, _FILTER_DUMPS = 270, 12
 _RTM_NEWADDR, _RTM_GETADDR = 20, 22
 _IFADDR = struct.Struct("=B3xI")
 _ADDRESS, _FLAGS, _PROTOCOL = 1, 8, 11
@@ -18,14 +22,23 @@ _STABLE_PRIVACY, _KERNELS_LINK_LOCAL = 0x800, b"\x03"
 _LINK_LOCAL = bytes.fromhex("fe80000000000000")
 
 
-def has_configured_ipv6(channel: Channel, link: Link) -> bool:
-    replies = channel.request(_RTM_GETADDR, messages.NLM_F_DUMP, _IFADDR.pack(socket.AF_INET6, 0))
-    bodies = [body for kind, _, body in replies if kind == _RTM_NEWADDR]
-    return any(
-        not _is_the_kernels(body[_IFADDR.size :], link)
-        for body in bodies
-        if _IFADDR.unpack_from(body) == (socket.AF_INET6, link.ifindex)
-    )
+class Addresses:
+    def __init__(self, netns: Netns) -> None:
+        self._channel = Channel(netns)
+        with contextlib.suppress(OSError):  # before Linux 4.20 the kernel walks every link
+            self._channel.socket.setsockopt(_SOL_NETLINK, _FILTER_DUMPS, 1)
+
+    def has_configured_ipv6(self, link: Link) -> bool:
+        wanted = socket.AF_INET6, link.ifindex
+        replies = list(self._channel.request(_RTM_GETADDR, NLM_F_DUMP, _IFADDR.pack(*wanted)))
+        return any(
+            not _is_the_kernels(body[_IFADDR.size :], link)
+            for kind, _, body in replies
+            if kind == _RTM_NEWADDR and _IFADDR.unpack_from(body) == wanted
+        )
+
+    def close(self) -> None:
+        self._channel.close()
 
 
 def _is_the_kernels(attributes: bytes, link: Link) -> bool:

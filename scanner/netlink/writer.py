@@ -33,7 +33,7 @@ class Writer:
         from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
         self._new_message = ifinfmsg
-        self.channel = Channel(netns)
+        self._channel = Channel(netns)
 
     def find(self, name: str) -> Link | None:
         """Return the link of that name as it is now."""
@@ -61,7 +61,7 @@ class Writer:
         self._ask(RTM_DELLINK, index=ifindex, attrs=_attrs(**attrs))
 
     def close(self) -> None:
-        self.channel.close()
+        self._channel.close()
 
     def _ask(self, kind: int, how: int = 0, **fields: Any) -> list[tuple[int, int, bytes]]:
         message = self._new_message()
@@ -69,7 +69,7 @@ class Writer:
             message[name] = value
         message.encode()
         body = bytes(message.data[messages.HEADER_BYTES :])
-        return list(self.channel.request(kind, how | NLM_F_ACK, body))
+        return list(self._channel.request(kind, how | NLM_F_ACK, body))
 
 
 def _attrs(**attrs: Any) -> list[tuple[str, Any]]:
