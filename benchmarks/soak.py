@@ -59,6 +59,7 @@ class Soak:
         kill_at = self.chance.randrange(EACH_ROUND)
         if fault in ("sigstop", "overflow"):
             self.daemon.signal(signal.SIGSTOP)
+            os.waitpid(self.daemon.command.process.pid, os.WUNTRACED)
         if fault == "overflow":
             self.host.flood("noise", 5000)
         if fault == "disk":
