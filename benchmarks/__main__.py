@@ -8,7 +8,7 @@ from scanner import ScannerError
 from tests.functional.host import isolate
 
 QUICK = ["scan", "agent", "waiting"]
-ALL = [*QUICK, "peers", "neutron", "l2population", "cloud", "soak"]
+ALL = [*QUICK, "peers", "neutron", "first_sync", "l2population", "cloud", "soak"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"of {', '.join(ALL)}; default: {', '.join(QUICK)}")

@@ -113,6 +113,12 @@ OPTIONS = [
         help='The TCP port for Prometheus metrics, which need the "metrics" extra; off if unset.',
     ),
     cfg.StrOpt("metrics_host", default="127.0.0.1", help="The address that serves metrics."),
+    cfg.Opt(
+        "max_rpcs",
+        Amount("a whole number", 1, 16, whole=True),
+        default=4,
+        help="Under Neutron only: the most calls about ports that are in flight to the server.",
+    ),
 ]
 
 

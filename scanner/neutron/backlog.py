@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import sys
 import time
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 from scanner.core.retry import Clock, Failure, RetryLedger, RetryPolicy
 
 # A small first batch plugs the first ports soon; larger ones share the loop's own work.
-FIRST_BATCH, LARGEST_BATCH = 8, 64
+# Each batch costs a pass over the queue, so it may take a quarter of a very long one.
+FIRST_BATCH, LARGE_BATCH = 8, 64
 # In a rebuild or a hard reboot a tap is away for up to 5 s, and must come back to its filters.
 KEEP_FILTERS = 6.0
 # A port that the server refuses looks like an outage of the server, and only an
@@ -57,7 +59,7 @@ class _Work:
     is_gone: bool = False
     keep_filters_until: float = 0.0
     may_filter_early: bool = True
-    batch_limit: int = LARGEST_BATCH  # halved each time that a call for its whole batch fails
+    batch_limit: int = sys.maxsize  # halved each time that a call for its whole batch fails
 
     @property
     def kind(self) -> tuple[bool, bool, int]:
@@ -131,7 +133,7 @@ class Backlog:
         skipped_the_queue = first.fresh and not last.fresh
         self._fresh_in_a_row = self._fresh_in_a_row + 1 if skipped_the_queue else 0
         if len(alike) > size:
-            self._next_size = min(max(4 * size, FIRST_BATCH), LARGEST_BATCH)
+            self._next_size = min(max(4 * size, FIRST_BATCH), max(LARGE_BATCH, len(alike) // 4))
         else:
             self._next_size = FIRST_BATCH
         for _, work in alike:

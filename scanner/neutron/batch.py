@@ -9,14 +9,18 @@ A device's life, from the scan that finds it to ACTIVE and back:
    a later batch get theirs right after the first one. (`set_filters`)
 4. Neutron fetches the details of a few devices at a time, which sets their ports
    to BUILD. A device that is being deleted is left out, since BUILD -> DOWN would
-   hide its unplug from Nova. (`fetch_and_wire`)
-5. For each device in turn, Neutron sets up anti-spoofing, wires it and reports it
-   up. Its port is now ACTIVE. (`wire`)
+   hide its unplug from Nova. The group gets its anti-spoofing. (`fetch_and_wire`)
+5. For each device in turn, Neutron wires it and reports it up. Its port is now
+   ACTIVE, and the agent's extensions hear of it. (`wire`)
 6. When its link goes, it is reported down at once. (`report_removed`)
 7. When it has stayed away for some seconds, its filters and anti-spoofing go.
 
 So a rebuild takes one of two paths. If the tap is back within one scan, step 2 reports
 it down. If not, step 6 does, and its return cancels step 7 and starts again at step 3.
+
+The loop does not wait for each report: `rpcs` keeps a few in flight. A device's next
+step follows when its own report is answered, and each step of the batch ends only
+when all its reports are. So the calls about one port keep their order.
 
 Between two groups of devices, the batch gives way if there is fresh work. Whatever
 has not worked stays in the backlog, and `faults` decides what each failure costs.
@@ -24,40 +28,32 @@ has not worked stays in the backlog, and `faults` decides what each failure cost
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from scanner.core.diff import DeviceInfo
 from scanner.core.retry import Clock
 from scanner.core.text import listing, printable
-from scanner.core.timings import DELETE_GRACE
+from scanner.neutron import faults, patches
 from scanner.neutron.activity import Activity
 from scanner.neutron.backlog import Backlog, Batch, Todo
-from scanner.neutron.faults import Failed, Faults, NotPluggedError, is_from_server
+from scanner.neutron.faults import Faults, NotPluggedError
 from scanner.neutron.links import LinkWatch
+from scanner.neutron.linuxbridge import LinuxBridgeMixin
 from scanner.neutron.patches import observed, replaced, skipped
+from scanner.neutron.progress import Progress
+from scanner.neutron.rpcs import Rpc, Rpcs
 
 LOG = logging.getLogger(__name__)
 
 Stock = Callable[[Any], Any]  # one of Neutron's own methods, bound to the loop
 
-_GROUP = 8  # devices, which take about two seconds
-_SLOW_FAILURE = 5.0  # seconds; probably a timeout, which the next device would meet too
-
-
-@dataclasses.dataclass
-class _Progress:
-    """How far the running batch has got."""
-
-    batch: Batch
-    current: set[Any]  # the devices of the scan before it
-    unsettled: set[Any]  # not yet done, failed or left for a later batch
-    failures: list[Failed] = dataclasses.field(default_factory=list)
-    any_worked: bool = False
-    cut_short: bool = False
+_GROUP = 8  # devices, which take a second or two
+_LONGEST_BATCH = 15.0  # seconds; then retries and security group changes get their turn
 
 
 class BatchRunner:
@@ -75,6 +71,7 @@ class BatchRunner:
         clock: Clock = time.monotonic,
     ) -> None:
         self.stopping = False
+        self.rpcs = Rpcs(activity, clock)
         self._loop = loop
         self._backlog = backlog
         self._links = links
@@ -82,12 +79,13 @@ class BatchRunner:
         self._clock = clock
         self._faults = Faults(loop, backlog, activity, clock)
         self._running = False
-        self._progress = _Progress({}, set(), set())
+        self._progress = Progress({}, set(), backlog, clock)
+        self._listed: set[Any] = set()  # the devices that may be in the loop's `network_ports`
 
     def run(self, batch: Batch, scan: Mapping[str, Any]) -> bool:
         """Process `batch` and any pending refilter. Return False if there is an outage."""
-        unsettled = {device for device, todo in batch.items() if todo != Todo.REMOVE_FILTERS}
-        self._progress = _Progress(batch, set(scan["current"]), unsettled)
+        progress = Progress(batch, set(scan["current"]), self._backlog, self._clock)
+        self._progress, unsettled = progress, progress.unsettled
         sg_agent = self._loop.sg_agent
         sg_agent.devices_to_refilter |= {d for d, todo in batch.items() if todo == Todo.FILTER}
         # Neutron replaces this set before its RPC, so a failure would lose what is in it.
@@ -101,14 +99,13 @@ class BatchRunner:
 
         lost: set[Any] = set()
         if error and sg_agent.devices_to_refilter is not refilters:
-            lost = (refilters & self._progress.current) - unsettled
+            lost = (refilters & progress.current) - unsettled
         if failed:
-            self._fail(set(unsettled), error)
+            progress.fail(set(unsettled), error)
         else:
             for device in list(unsettled):  # only refiltered, or left out by a subclass
-                self._done(device, batch[device] & ~Todo.REMOVE_FILTERS)
+                progress.done(device, batch[device] & ~Todo.REMOVE_FILTERS)
         self._remove_filters(_having(batch, Todo.REMOVE_FILTERS))
-        progress = self._progress
         return self.stopping or self._faults.settle(progress.failures, lost, progress.any_worked)
 
     def set_filters(self, devices: Batch) -> None:
@@ -131,10 +128,7 @@ class BatchRunner:
         Return `info` without the devices that are still to be reported.
         """
         replugged = getattr(info, "replugged", ())
-        for group in self._groups_while_running(replugged):
-            for device in group:
-                LOG.info("Device %s was re-created; reporting it down first", printable(device))
-                self._report_down(device, stock, is_back=True)
+        self._report_all_down(replugged, stock, is_back=True)
         if self._running and (later := set(replugged) - self._progress.unsettled):
             return {**info, "added": info["added"] - later, "updated": info["updated"] - later}
         return info
@@ -143,27 +137,20 @@ class BatchRunner:
         """Step 6."""
         if not self._running:
             return stock(devices)
-        for group in self._groups_while_running(devices):
-            for device in group:
-                self._report_down(device, stock, is_back=False)
+        self._report_all_down(devices, stock, is_back=False)
         return False
 
     def fetch_and_wire(self, devices: Collection[Any], stock: Stock) -> Any:
         """Step 4. `stock` fetches the details, and comes back to `wire` for each device."""
         if not self._running:
             return stock(devices)
-        for group in self._groups_while_running(devices):
-            going = self._links.take_going(group)
-            for device in going:
-                self._postpone(device)
-            if group := [device for device in group if device not in going]:
-                with (
-                    self._activity.doing(f"fetching the details of [{listing(group)}]"),
-                    observed(self._loop.plugin_rpc, "get_devices_details_list") as fetch,
-                ):
-                    if stock(group):
-                        self._fail(set(group), fetch.error, by_server=True)
-                        self._progress.cut_short = True
+        with self.rpcs:
+            for group in self._groups_while_running(devices):
+                going = self._links.take_going(group)
+                for device in going:
+                    self._progress.postpone(device)
+                if group := [device for device in group if device not in going]:
+                    self._fetch_and_wire_group(group, stock)
         return False
 
     def wire(self, details: Mapping[str, Any], stock: Stock) -> None:
@@ -173,7 +160,7 @@ class BatchRunner:
         if not self._is_unsettled(device):
             stock(details)
         elif self.stopping or self._progress.cut_short:
-            self._leave_for_later([device])
+            self._progress.leave_for_later([device])
         else:
             self._wire_or_fail(device, details, stock)
 
@@ -193,32 +180,129 @@ class BatchRunner:
         finally:
             self._running = False
 
-    def _wire_or_fail(self, device: Any, details: Mapping[str, Any], stock: Stock) -> None:
-        began = self._clock()
+    def _fetch_and_wire_group(self, group: list[Any], stock: Stock) -> None:
+        plugin, manager = self._loop.plugin_rpc, self._loop.mgr
+        what, fetch = f"fetching the details of [{listing(group)}]", plugin.get_devices_details_list
+
+        def fetch_and_prepare(context: Any, devices: Any, *args: Any, **kwargs: Any) -> Any:
+            all_details = self.rpcs.call_in_parts(
+                what, lambda part: fetch(context, part, *args, **kwargs), devices
+            )
+            if isinstance(manager, LinuxBridgeMixin):
+                with self._activity.doing(f"the anti-spoofing of [{listing(group)}]"):
+                    manager.prepare_anti_spoofing(all_details)
+            return all_details
+
         with (
-            self._activity.doing(f"wiring device {printable(device)}"),
-            observed(self._loop.mgr, "plug_interface") as plug,
-            observed(self._loop.plugin_rpc, "update_device_up") as report,
+            self._activity.doing(what),
+            replaced(plugin, "get_devices_details_list", fetch_and_prepare),
+            observed(plugin, "get_devices_details_list") as fetched,
         ):
+            if stock(group):
+                self._progress.fail(set(group), fetched.error, by_server=True)
+                self._progress.cut_short = True
+
+    def _wire_or_fail(self, device: Any, details: Mapping[str, Any], stock: Stock) -> None:
+        loop, began = self._loop, self._clock()
+        held: list[Callable[[], Any]] = []  # the report, and what the stock step does after it
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._activity.doing(f"wiring device {printable(device)}"))
+            plug = stack.enter_context(observed(loop.mgr, "plug_interface"))
+            if self.rpcs.most > 1:
+                stack.enter_context(patches.held_from_the_up_report(loop, held))
+            if device not in self._listed:  # its search would pass over every other port
+                stack.enter_context(skipped(loop, "_clean_network_ports"))
+            report = stack.enter_context(observed(loop.plugin_rpc, "update_device_up"))
+            self._listed.add(device)
             try:
                 stock(details)
                 if plug.happened and not plug.result:
                     raise NotPluggedError
             except Exception as error:
-                if self._links.take_going([device]):
-                    self._postpone(device)
-                else:
-                    self._fail({device}, error, by_server=error is report.error, began=began)
+                self._fail_unless_going(device, error, error is report.error, began)
                 return
+        if held:
+            self._report_up(details, held[0], held[1:])
+        else:
+            self._note_wired(details)
+
+    def _report_up(
+        self, details: Mapping[str, Any], report: Callable[[], Any], rest: list[Callable[[], Any]]
+    ) -> None:
+        device, progress = details["device"], self._progress
+
+        def is_wanted() -> bool:
+            if progress.cut_short:
+                progress.leave_for_later([device])
+            elif self._links.take_going([device]):
+                progress.postpone(device)
+            return device in progress.unsettled
+
+        def finish(rpc: Rpc) -> None:
+            try:
+                rpc.outcome()
+                with self._activity.doing(f"the extensions of device {printable(device)}"):
+                    for call in rest:
+                        call()
+            except Exception as error:
+                self._fail_unless_going(device, error, error is rpc.error, rpc.began)
+            else:
+                self._note_wired(details)
+
+        # l2population knows a network's first and last port on a host by counting the
+        # ACTIVE ones. So such a report goes with no other call that could change that count.
+        uses_l2population = self._loop.agent_state["configurations"].get("l2_population")
+        is_counted = uses_l2population and details.get("network_type") == "vxlan"
+        lane = details["network_id"] if is_counted else None
+        self.rpcs.send(
+            Rpc(f"reporting device {printable(device)} up", report, finish, is_wanted, lane)
+        )
+
+    def _note_wired(self, details: Mapping[str, Any]) -> None:
         self._links.note_wired(details)
-        self._done(device, self._progress.batch[device])
+        self._progress.done(details["device"], self._progress.batch[details["device"]])
+
+    def _fail_unless_going(
+        self, device: Any, error: Exception, by_server: bool, began: float
+    ) -> None:
+        if self._links.take_going([device]):
+            self._progress.postpone(device)
+        else:
+            self._progress.fail({device}, error, by_server, began)
+
+    def _report_all_down(self, devices: Iterable[Any], stock: Stock, is_back: bool) -> None:
+        with self.rpcs:
+            for group in self._groups_while_running(devices):
+                for device in group:
+                    self._report_down(device, stock, is_back)
 
     def _report_down(self, device: Any, stock: Stock, is_back: bool) -> None:
-        """Run the stock removal of one device, but for its filters."""
-        if self._running and (self.stopping or self._progress.cut_short):
-            self._leave_for_later([device])
-            return
-        began = self._clock()
+        loop, progress = self._loop, self._progress
+        if is_back:
+            LOG.info("Device %s was re-created; reporting it down first", printable(device))
+
+        def is_wanted() -> bool:
+            if self._running and (self.stopping or progress.cut_short):
+                progress.leave_for_later([device])
+                return False
+            return True
+
+        def finish(rpc: Rpc) -> None:
+            with replaced(loop.plugin_rpc, "update_device_down", lambda *_: rpc.outcome()):
+                self._remove_but_for_filters(device, stock, is_back, rpc.began)
+
+        if self._running and self.rpcs.most > 1:
+            # The report is the stock removal's first step, so it can go ahead of the rest.
+            arguments = loop.context, device, loop.agent_id, faults.this_host()
+            report = partial(loop.plugin_rpc.update_device_down, *arguments)
+            what = f"reporting device {printable(device)} down"
+            self.rpcs.send(Rpc(what, report, finish, is_wanted))
+        elif is_wanted():
+            self._remove_but_for_filters(device, stock, is_back, self._clock())
+
+    def _remove_but_for_filters(
+        self, device: Any, stock: Stock, is_back: bool, began: float
+    ) -> None:
         with (
             self._activity.doing(f"reporting device {printable(device)} down"),
             skipped(self._loop.sg_agent, "remove_devices_filter"),
@@ -226,17 +310,18 @@ class BatchRunner:
             observed(self._loop.plugin_rpc, "update_device_down") as report,
         ):
             wants_sync = stock({device})
+        self._listed.discard(device)
         # An extension that fails on the old link must not keep the new one unwired.
         only_an_extension_failed = wants_sync and report.error is None
         if not self._is_unsettled(device):
             if report.error:
                 raise report.error
         elif wants_sync and not (is_back and only_an_extension_failed):
-            self._fail({device}, report.error, by_server=bool(report.error), began=began)
+            self._progress.fail({device}, report.error, bool(report.error), began)
         elif is_back:
             self._backlog.done(device, Todo.REPORT_DOWN)
         else:
-            self._done(device, Todo.REPORT_DOWN)
+            self._progress.done(device, Todo.REPORT_DOWN)
 
     def _remove_filters(self, devices: set[Any]) -> None:
         """Step 7."""
@@ -250,7 +335,7 @@ class BatchRunner:
             try:
                 sg_agent.remove_devices_filter(set(devices))
             except Exception as error:
-                self._fail(devices, error)
+                self._progress.fail(devices, error)
                 return
         ordered = list(devices)
         for start in range(0, len(ordered), _GROUP):
@@ -264,7 +349,7 @@ class BatchRunner:
             with self._activity.doing(f"removing the anti-spoofing of [{listing(devices)}]"):
                 self._loop.mgr.delete_arp_spoofing_protection(devices)
         except Exception as error:
-            self._fail(devices, error)
+            self._progress.fail(devices, error)
         else:
             for device in devices:
                 self._backlog.done(device, Todo.REMOVE_FILTERS)
@@ -282,44 +367,19 @@ class BatchRunner:
         todo += wanted.difference(progress.batch)  # added by a subclass
         for start in range(0, len(todo), _GROUP):
             if self.stopping or progress.cut_short or (start and self._should_give_way()):
-                self._leave_for_later(todo[start:])
+                progress.leave_for_later(todo[start:])
                 return
             yield todo[start : start + _GROUP]
+            self.rpcs.wait(but=_GROUP)  # this group's reports may overlap with the next group
 
     def _should_give_way(self) -> bool:
         # Every agent hears of every port's update, so most are not about our devices.
         updated = self._progress.current & self._loop.rpc_callbacks.updated_devices
-        return self.stopping or self._links.read() or bool(updated)
+        is_long = self._clock() - self._progress.began > _LONGEST_BATCH
+        return self.stopping or self._links.read() or bool(updated) or is_long
 
     def _is_unsettled(self, device: Any) -> bool:
         return self._running and device in self._progress.unsettled
-
-    def _done(self, device: Any, steps: Todo) -> None:
-        self._progress.unsettled.discard(device)
-        self._progress.any_worked = True
-        self._backlog.done(device, steps)
-
-    def _leave_for_later(self, devices: Iterable[Any]) -> None:
-        self._progress.unsettled.difference_update(devices)
-
-    def _postpone(self, device: Any) -> None:
-        if self._is_unsettled(device):
-            self._leave_for_later([device])
-            self._backlog.postpone(device, DELETE_GRACE)
-
-    def _fail(
-        self,
-        devices: set[Any],
-        error: Exception | None,
-        by_server: bool = False,
-        began: float | None = None,
-    ) -> None:
-        progress = self._progress
-        by_server = by_server or is_from_server(error)
-        progress.failures.append(Failed(devices & progress.batch.keys(), error, by_server))
-        progress.unsettled -= devices
-        if began is not None and self._clock() - began > _SLOW_FAILURE:
-            progress.cut_short = True
 
 
 def _having(batch: Batch, step: Todo) -> set[Any]:

@@ -40,6 +40,8 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
     scanner_max_attempts = RetryPolicy.max_attempts
     scanner_retry_delay = RetryPolicy.retry_delay
     scanner_cooldown = RetryPolicy.cooldown
+    # Only `takeover` raises it: somebody else's steps may need each answer before they go on.
+    _scanner_max_rpcs = 1
     iter_num = 0  # Neutron has it only from 23 on
 
     @property
@@ -59,6 +61,7 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
 
     def daemon_loop(self) -> None:
         LOG.info("%s Agent RPC Daemon Started, on l2-scanner", self.agent_type)
+        self.__daemon.runner.rpcs.most = self._scanner_max_rpcs
         self.__daemon.run(
             RetryPolicy(self.scanner_max_attempts, self.scanner_retry_delay, self.scanner_cooldown)
         )

@@ -7,6 +7,8 @@ For as long as the process lives:
   must stay as they are.
 - The mixin overrides two private methods of the loop in `_common_agent`, as it has
   no public step for one device or for the heartbeat.
+- `linuxbridge` overrides the manager's private `_set_tap_mtu`, to leave out a call
+  that would change nothing.
 - `extension` finds the loop through the RPC server's first endpoint, since
   Neutron gives an extension no reference to it.
 - `sleeper` wraps the RPC endpoint's methods, to wake the loop. The sets that they
@@ -23,12 +25,22 @@ For one call, with the helpers below:
   filters have not been set ahead of their batch.
 - `batch` skips `remove_devices_filter` and `delete_arp_spoofing_protection` in
   the stock `treat_devices_removed`, and calls them itself some seconds later.
+- `batch` divides `get_devices_details_list` into parts, sends `update_device_down`
+  ahead of the stock removal, and holds back `update_device_up` with the calls that
+  follow it. The stock steps have no other way to keep several RPCs in flight.
+- `batch` skips the loop's private `_clean_network_ports` for a new device, as it
+  searches all ports for one that cannot be there.
+- `ebtables` replaces the `ebtables` function of `arp_protect`, to collect its commands.
+
+Other threads still get the real method meanwhile.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,6 +71,34 @@ def observed(owner: object, method: str) -> Iterator[Call]:
         yield call
 
 
+@contextlib.contextmanager
+def held_from_the_up_report(loop: Any, held: list[Callable[[], Any]]) -> Iterator[None]:
+    """Put `update_device_up` in `held`, and the calls to extensions and listeners after it."""
+
+    def hold(owner: object, method: str) -> contextlib.AbstractContextManager[None]:
+        real = getattr(owner, method)
+
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if not held and method != "update_device_up":
+                return real(*args, **kwargs)
+            return held.append(functools.partial(real, *args, **kwargs))
+
+        return replaced(owner, method, stand_in)
+
+    with (
+        hold(loop.plugin_rpc, "update_device_up"),
+        hold(loop.ext_manager, "handle_port"),
+        hold(callback_registry(), "publish"),
+    ):
+        yield
+
+
+def callback_registry() -> Any:
+    from neutron_lib.callbacks import registry
+
+    return registry
+
+
 def skipped(owner: object, method: str) -> contextlib.AbstractContextManager[None]:
     return replaced(owner, method, lambda *args, **kwargs: None)
 
@@ -67,7 +107,12 @@ def skipped(owner: object, method: str) -> contextlib.AbstractContextManager[Non
 def replaced(owner: object, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
     real = getattr(owner, method)
     inherited = method not in vars(owner) and hasattr(type(owner), method)
-    setattr(owner, method, stand_in)
+    thread = threading.get_ident()
+
+    def on_this_thread(*args: Any, **kwargs: Any) -> Any:
+        return (stand_in if threading.get_ident() == thread else real)(*args, **kwargs)
+
+    setattr(owner, method, on_this_thread)
     try:
         yield
     finally:

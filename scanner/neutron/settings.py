@@ -18,7 +18,7 @@ from scanner.core.text import describe, printable
 LOG = logging.getLogger(__name__)
 
 RETRY_OPTIONS = ("max_attempts", "retry_delay", "cooldown")
-_OPTIONS = (*RETRY_OPTIONS, "receive_buffer")
+_OPTIONS = (*RETRY_OPTIONS, "receive_buffer", "max_rpcs")
 
 
 def read(conf: Any = cfg.CONF) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from scanner.core.errors import ScannerError
 from scanner.devices import DeviceScanner
 from scanner.neutron import settings
-from scanner.neutron.antispoofing import KeptAntiSpoofingMixin
+from scanner.neutron.linuxbridge import LinuxBridgeMixin
 from scanner.neutron.loop import OVERRIDES, ScannerLoopMixin
 from scanner.neutron.manager import ScannerManagerMixin
 
@@ -35,9 +35,10 @@ def take_over(loop: Any) -> None:
     DeviceScanner().close()  # it raises if netlink is not allowed here
 
     scope = {**_STOCK_MANAGERS[manager_name], "scanner_receive_buffer": options["receive_buffer"]}
-    retries = {f"scanner_{name}": options[name] for name in settings.RETRY_OPTIONS}
+    tuning = {f"scanner_{name}": options[name] for name in settings.RETRY_OPTIONS}
+    tuning["_scanner_max_rpcs"] = options["max_rpcs"]
     bases: tuple[type, ...] = ScannerManagerMixin, type(loop.mgr)
     if manager_name == "LinuxBridgeManager":
-        bases = KeptAntiSpoofingMixin, *bases
+        bases = LinuxBridgeMixin, *bases
     loop.mgr.__class__ = type(f"Scanner{manager_name}", bases, scope)
-    loop.__class__ = type("ScannerAgentLoop", (ScannerLoopMixin, type(loop)), retries)
+    loop.__class__ = type("ScannerAgentLoop", (ScannerLoopMixin, type(loop)), tuning)

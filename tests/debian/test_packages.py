@@ -35,9 +35,12 @@ def debian(tmp_path):
         yield debian
 
 
+def log(debian):
+    return (debian.root / "var/log/neutron/neutron-linuxbridge-agent.log").read_text()
+
+
 def starts(debian):
-    log = debian.root / "var/log/neutron/neutron-linuxbridge-agent.log"
-    return re.findall("Daemon Started(.*)", log.read_text())
+    return re.findall("Daemon Started(.*)", log(debian))
 
 
 def test_the_switch_and_the_way_back(debian):
@@ -49,6 +52,7 @@ def test_the_switch_and_the_way_back(debian):
     debian.install()
     assert debian.run(LIBRARIES) == libraries
     debian.set(AGENT_INI, "agent", "extensions = l2_scanner")
+    debian.set(AGENT_INI, "DEFAULT", "debug = true")
     debian.run("systemctl restart neutron-linuxbridge-agent")
     stack.until(lambda: stack.heartbeat().get("scanner_version") == scanner.__version__)
     vm = stack.booted()
@@ -60,6 +64,9 @@ def test_the_switch_and_the_way_back(debian):
     assert "openstack network agent show" in debian.run("l2-scanner status || true")
     stack.start_empty("linuxbridge")
     stack.until(lambda: vm.name not in stack.run("ebtables-save"))
+
+    # As the user neutron, under Debian's sudo and rootwrap rules.
+    assert "ebtables-nft-restore" in log(debian) and "in the stock way" not in log(debian)
 
     # The word is left in the config on purpose: the stock agent must start all the same.
     debian.run(block(PAGE, "pip uninstall", "sh"))

@@ -1,0 +1,41 @@
+"""A second compute host with the stock linuxbridge agent, on the stack's VXLAN underlay."""
+
+import contextlib
+
+from scanner.netlink import namespace
+from tests.functional.host import Neighbour
+from tests.neutron.stack import LOCAL_IP
+from tests.neutron.vm import Vm
+
+NAME, ADDRESS = "other", "198.51.100.2"
+INSIDE = "ip", "netns", "exec", NAME
+
+
+class OtherHost(contextlib.ExitStack):
+    def __init__(self, stack):
+        super().__init__()
+        self.stack = stack
+        self.netns = self.enter_context(contextlib.closing(Neighbour(NAME)))
+        stack.host.add("uplink", "macvlan", link=stack.host.link("veth0").ifindex)
+        stack.host.move("uplink", NAME)
+        stack.run(*INSIDE, "ip", "address", "add", f"{ADDRESS}/24", "dev", "uplink")
+        self.netns.host.set("uplink", up=True)
+        settings = (
+            f"[DEFAULT]\nhost = {NAME}\ntransport_url = rabbit://guest:guest@{LOCAL_IP}/\n"
+            f"[vxlan]\nlocal_ip = {ADDRESS}\n"
+        )
+        stack.spawn(NAME, *INSIDE, *stack.agent_command(settings=settings))
+        self.callback(stack.stop, NAME)
+        stack.until(lambda: stack.heartbeat(NAME))
+
+    def boot(self, network):
+        """Return an ACTIVE port on this host, and the guest's end of its tap."""
+        port = self.stack.create("port", network_id=network, **{"binding:host_id": NAME})
+        vm = Vm(self.stack, port)
+        guest = namespace.inside(self.netns.path, lambda: self.netns.host.open_tap(vm.name))
+        vm.becomes("ACTIVE")
+        return vm, self.enter_context(open(guest, "r+b", buffering=0))
+
+    def floods_to_us(self, vni):
+        entries = self.stack.run(*INSIDE, "bridge", "fdb", "show", "dev", f"vxlan-{vni}")
+        return f"00:00:00:00:00:00 dst {LOCAL_IP} " in entries

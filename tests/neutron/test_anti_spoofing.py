@@ -1,0 +1,252 @@
+"""Our transactions beside Neutron's own commands, on the real ebtables."""
+
+import concurrent.futures
+import contextlib
+import logging
+import subprocess
+import threading
+
+import pytest
+from neutron.privileged.agent.linux import utils
+
+from scanner.neutron import ScannerManagerMixin
+from scanner.neutron.linuxbridge import LinuxBridgeMixin
+from tests.helpers import until
+from tests.neutron.frames import Wire, arp_request, guest
+from tests.neutron.stack import KINDS
+
+pytestmark = pytest.mark.each_release
+
+if "linuxbridge" in KINDS:
+    from neutron.plugins.ml2.drivers.linuxbridge.agent import linuxbridge_neutron_agent as agent
+
+MAC, ADDRESS = "fa:16:3e:00:00:01", "10.0.0.1"
+RESTORE = "ebtables-nft-restore"
+
+
+def pairs(count):
+    return [
+        {"ip_address": f"10.1.{n // 256}.{n % 256}", "mac_address": f"fa:16:3e:01:00:{n:02x}"}
+        for n in range(count)
+    ]
+
+
+PORTS = [
+    {},
+    {"fixed_ips": [{"ip_address": "2001:db8::1"}, {"ip_address": "10.0.0.2"}]},
+    {"fixed_ips": [{"ip_address": "2001:db8::1"}]},
+    {"allowed_address_pairs": pairs(10)},
+    {"allowed_address_pairs": [{"ip_address": "0.0.0.0/0", "mac_address": MAC}]},
+    {"allowed_address_pairs": [{"ip_address": "10.2.0.0/16", "mac_address": MAC}]},
+    {"port_security_enabled": False},
+    {"device_owner": "network:dhcp"},
+]
+
+
+def port(device, **fields):
+    plain = {
+        "mac_address": MAC,
+        "fixed_ips": [{"ip_address": ADDRESS}],
+        "device_owner": "compute:x",
+    }
+    return {"device": device, "port_id": device, **plain, **fields}
+
+
+def rules():
+    text = subprocess.check_output(["ebtables-save"], text=True)
+    return [line for line in text.splitlines() if not line.startswith("#")]
+
+
+def ebtables(words):
+    subprocess.run(["ebtables", "-t", "nat", "--concurrent", *words.split()], check=True)
+
+
+class Programs:
+    """Stands in for the privsep daemon, which would stay in another test's namespace."""
+
+    def __init__(self):
+        self.run = []
+        self.before = lambda command, text: command
+
+    def __call__(self, command, data, _):
+        text = data and data.decode()
+        self.run.append((command, text))
+        done = subprocess.run(
+            self.before(command, text), input=text, capture_output=True, text=True
+        )
+        return done.stdout, done.stderr, done.returncode
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    monkeypatch.setattr(utils, "execute_process", Programs())
+    return utils.execute_process
+
+
+@pytest.fixture
+def stock(programs):
+    return object.__new__(agent.LinuxBridgeManager)
+
+
+@pytest.fixture
+def ours(programs):
+    bases = LinuxBridgeMixin, ScannerManagerMixin, agent.LinuxBridgeManager
+    manager = object.__new__(type("Manager", bases, {}))
+    with manager.device_scanner:
+        yield manager
+
+
+def set_up(manager, ports):
+    """Do what the loop does with a group, and return the devices that failed."""
+    getattr(manager, "prepare_anti_spoofing", len)(ports)
+    failed = {details["device"] for details in ports}
+    for details in ports:
+        with contextlib.suppress(Exception):
+            manager.setup_arp_spoofing_protection(details["device"], details)
+            failed.remove(details["device"])
+    return failed
+
+
+def life(manager, kinds):
+    """Yield the rules after each step. In an update, each port becomes the next kind."""
+    devices = [f"tap{number}" for number in range(len(kinds))]
+    for turn in range(2):
+        turned = kinds[turn:] + kinds[:turn]
+        assert not set_up(manager, [port(d, **kind) for d, kind in zip(devices, turned)])
+        yield rules()
+    manager.delete_arp_spoofing_protection(devices[:2])
+    yield rules()
+    manager.delete_unreferenced_arp_protection(devices[:4])
+    yield rules()
+    manager.delete_arp_spoofing_protection(devices)
+    yield rules()
+
+
+def stock_way_warnings(caplog):
+    warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+    return [text for text in warnings if "in the stock way" in text]
+
+
+class TestAntiSpoofing:
+    __test__ = "linuxbridge" in KINDS
+
+    def test_the_rules_are_the_stock_ones_from_two_programs_a_step(self, stock, ours, programs):
+        wanted = list(life(stock, PORTS))
+        programs.run.clear()
+
+        assert list(life(ours, PORTS)) == wanted and len(wanted[0]) > 50
+        assert len(programs.run) == 1 + 2 * len(wanted)  # the first asks for the version
+
+    def test_a_port_with_too_many_macs_for_one_line_gets_the_stock_rules(self, stock, ours, caplog):
+        kinds = [{}, {"allowed_address_pairs": pairs(60)}]
+
+        assert list(life(ours, kinds)) == list(life(stock, kinds))
+        assert not stock_way_warnings(caplog)
+
+    @pytest.mark.parametrize(
+        "fields",
+        [
+            {"mac_address": f"{MAC} -j ACCEPT\n-F PREROUTING\n-A PREROUTING --among-src {MAC}"},
+            {"mac_address": f"{MAC} -p ARP"},
+            {"mac_address": f'"{MAC}"'},
+            {"device": "tap\\"},
+            {"device": 'tap"'},
+            {"device": "tap#"},
+        ],
+    )
+    def test_odd_text_never_reaches_the_restore(self, ours, programs, fields):
+        def refuse_the_stock_way(command, text):  # which retries some errors for ever
+            assert text or {"-L", "-V"} & set(command), "the stock way"
+            return command
+
+        ebtables("-A PREROUTING -i theirs -j ACCEPT")
+        programs.before = refuse_the_stock_way
+        odd = port(**{"device": "tap1", **fields})
+
+        assert set_up(ours, [port("tap0"), odd]) == {odd["device"]}
+        (text,) = (text for _, text in programs.run if text)
+        assert odd["device"] not in text and "-A PREROUTING -i theirs -j ACCEPT" in rules()
+
+    @pytest.mark.parametrize(
+        "bad", [{"fixed_ips": [{"ip_address": "10.0.0.999"}]}, {"mac_address": "fa:16:3e"}]
+    )
+    def test_a_group_that_fails_changes_nothing_and_its_good_ports_go_on(self, ours, programs, bad):
+        set_up(ours, [port("tap0")])
+        before = rules()
+        group = [port("tap0", allowed_address_pairs=pairs(1)), port("tap1", **bad), port("tap2")]
+        ours.prepare_anti_spoofing(group)
+        assert rules() == before
+
+        programs.run.clear()
+        for details in group[::2]:
+            ours.setup_arp_spoofing_protection(details["device"], details)
+        assert "-A neutronARP-tap0 -p ARP --arp-ip-src 10.1.0.0 -j ACCEPT" in rules()
+        assert "-A PREROUTING -i tap2 -j neutronMAC-tap2" in rules() and len(programs.run) == 4
+
+    def test_a_transaction_that_the_kernel_refuses_changes_nothing(self, ours):
+        set_up(ours, [port("tap0"), port("tap1")])
+        ebtables("-A OUTPUT -j neutronMAC-tap1")  # so that this chain cannot be deleted
+        before = rules()
+        ours.prepare_anti_spoofing([port(f"tap{n}", port_security_enabled=False) for n in (0, 1)])
+
+        assert rules() == before
+
+    def test_another_programs_rules_stay_though_it_makes_them_meanwhile(self, ours):
+        ebtables("-N theirs -P RETURN")
+        theirs = [f"-A PREROUTING -i vnet{number} -j theirs" for number in range(60)]
+        with concurrent.futures.ThreadPoolExecutor(1) as other:
+            adding = [other.submit(ebtables, rule) for rule in theirs]
+            while not adding[-1].done():
+                assert not set_up(ours, [port("tap0"), port("tap1")])
+                ours.delete_arp_spoofing_protection(["tap0", "tap1"])
+
+        assert [rule for rule in rules() if rule.startswith("-A")] == theirs
+
+    def test_no_spoofed_frame_passes_and_no_good_one_is_lost_in_an_update(self, host, ours):
+        host.add("br", "bridge")
+        host.set("br", up=True)
+        host.boot("tap0", "br")
+        host.boot("tap1", "br")
+        good = arp_request(MAC, ADDRESS)
+        frames = good, arp_request(MAC, "10.0.0.66"), arp_request("fa:16:3e:66:66:66", ADDRESS)
+        with guest(host, "tap0") as sender, guest(host, "tap1") as listener:
+            wire = Wire(sender, listener)
+            until(lambda: wire.passed(*frames) == list(frames))
+            set_up(ours, [port("tap0")])
+            updates = [[port("tap0", allowed_address_pairs=pairs(n % 3))] for n in range(20)]
+            updater = threading.Thread(target=lambda: [set_up(ours, ports) for ports in updates])
+            updater.start()
+            seen = set()
+            while updater.is_alive():
+                seen.add(tuple(wire.passed(*frames)))
+
+        assert seen == {(good,)} and "10.1.0.0" in str(rules())
+
+    @pytest.mark.parametrize(
+        ("program", "stand_in", "cause"),
+        [
+            (["ebtables", "-V"], ["ebtables-legacy", "-V"], "(legacy)"),
+            (["ebtables", "-V"], ["echo", "ebtables 1.8.4 (nf_tables)"], "1.8.7 or newer"),
+            ([RESTORE, "--noflush"], ["no-such-program"], "No such file"),
+            ([RESTORE, "--noflush"], [RESTORE, "--no-such-flag"], "no-such-flag"),
+        ],
+    )
+    def test_without_the_quick_way_the_stock_way_runs_and_the_log_says_so_once(
+        self, stock, ours, programs, caplog, program, stand_in, cause
+    ):
+        wanted = list(life(stock, PORTS[:3]))
+        programs.before = lambda command, text: stand_in if command == program else command
+
+        assert list(life(ours, PORTS[:3])) == wanted
+        (warning,) = stock_way_warnings(caplog)
+        assert cause in warning
+        assert [command for command, _ in programs.run].count(program) <= 4
+
+    @pytest.mark.parametrize(("mtu", "up", "calls"), [(1500, False, 0), (1400, True, 2)])
+    def test_a_link_is_set_only_if_that_changes_it(self, host, ours, mocker, mtu, up, calls):
+        host.add_tap("tap0")
+        device = mocker.patch.object(agent.ip_lib, "IPDevice")
+        ours._set_tap_mtu("tap0", mtu)
+        ours.ensure_port_admin_state("tap0", up)
+
+        assert device.call_count == calls
