@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import statistics
 import time
 
@@ -18,11 +17,10 @@ AGENTS = {"stock": [], "ours": ["l2_scanner"]}
 
 
 def alone(stack):
-    """One tap at a time, at any phase of the poll."""
-    chance, plugged, first_rpc = random.Random(1), [], []
-    for _ in range(16):
-        vm = stack.port()
-        time.sleep(2 + chance.uniform(0, 2))  # until the server holds back no event
+    """One tap at a time, at each phase of the poll."""
+    vms, plugged, first_rpc = stack.ports(16), [], []
+    for number, vm in enumerate(vms):
+        time.sleep(2 + number / 8)  # until the server holds back no event
         wall, start = time.time(), time.monotonic()
         vm.boot()
         vm.hears(1)
@@ -92,7 +90,7 @@ def stack_with(agent, workers, settings=""):
 def everything(agent):
     with stack_with(agent, workers=2) as stack:
         figures = alone(stack)
-        vms = [stack.port() for _ in range(BURST)]
+        vms = stack.ports(BURST)
         figures.update(burst(stack, vms))
         time.sleep(5)
         pid = stack.processes["agent"].pid
@@ -102,12 +100,12 @@ def everything(agent):
         time.sleep(5)
         figures["removal"] = removal(stack, vms)
     with stack_with(agent, workers=1) as stack:
-        figures["one worker"] = burst(stack, [stack.port() for _ in range(BURST)])["last"]
+        figures["one worker"] = burst(stack, stack.ports(BURST))["last"]
     with stack_with(agent, 2, L2POPULATION) as stack:
         networks = [
             stack.add_network(network_type="vxlan", segmentation_id=n) for n in (1, 2, 3, 4)
         ]
-        vms = [stack.port(network_id=networks[number % 4]) for number in range(BURST)]
+        vms = [vm for network in networks for vm in stack.ports(BURST // 4, network_id=network)]
         figures["l2population"] = burst(stack, vms)["last"]
     return figures
 

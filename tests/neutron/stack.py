@@ -318,9 +318,17 @@ class Stack:
         return network
 
     def port(self, **fields):
-        owner = {"device_owner": "compute:nova", "device_id": str(uuid.uuid4())}
-        fields = {"network_id": self.network, "binding:host_id": HOST, **owner, **fields}
-        return Vm(self, self.create("port", **fields))
+        return self.ports(1, **fields)[0]
+
+    def ports(self, count, **fields):
+        usual = {"project_id": PROJECT, "network_id": self.network, "binding:host_id": HOST}
+        wanted = [
+            {**usual, "device_owner": "compute:nova", "device_id": str(uuid.uuid4()), **fields}
+            for _ in range(count)
+        ]
+        body = {"ports": wanted} if count > 1 else {"port": wanted[0]}
+        made = self.api("POST", "ports", body)
+        return [Vm(self, port) for port in made.get("ports") or [made["port"]]]
 
     def booted(self, **fields):
         vm = self.port(**fields)

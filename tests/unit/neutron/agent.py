@@ -62,7 +62,8 @@ class Parts:
 
     def get_devices_details_list(self, context, devices, agent_id, host=None):
         self.do("details", *devices)
-        return [{"device": d, "port_id": d, "admin_state_up": True} for d in devices]
+        network = {"network_id": "network", "network_type": "vxlan"}
+        return [{"device": d, "port_id": d, "admin_state_up": True, **network} for d in devices]
 
     def plug_interface(self, device):
         return self.do("plug", device)
@@ -70,8 +71,14 @@ class Parts:
     def update_device_up(self, device):
         self.do("up", device)
 
-    def update_device_down(self, device):
+    def update_device_down(self, context, device, *_):
         self.do("down", device)
+
+    def handle_port(self, device):
+        self.hooks.get("extensions", len)(device)
+
+    def publish(self, device):
+        self.hooks.get("listeners", len)(device)
 
 
 class PlainLoop:
@@ -79,7 +86,7 @@ class PlainLoop:
 
     def __init__(self, parts):
         self.mgr = self.plugin_rpc = self.sg_plugin_rpc = self.sg_agent = parts
-        self.rpc_callbacks = self.parts = parts
+        self.rpc_callbacks = self.ext_manager = self.parts = parts
         self.context = self.agent_id = None
         self.fullsync, self.polling_interval = False, 2
         self.agent_state = {"configurations": {}}
@@ -101,13 +108,18 @@ class PlainLoop:
     def _process_device_if_exists(self, details):
         if self.parts.plug_interface(details["device"]):
             self.parts.update_device_up(details["device"])
+        self.parts.handle_port(details["device"])
+        self.parts.publish(details["device"])
+
+    def _clean_network_ports(self, device):
+        pass
 
     def treat_devices_removed(self, devices):
         (device,), succeeded = devices, 0
         self.parts.remove_devices_filter(devices)
-        for step in (self.parts.update_device_down, lambda d: self.parts.do("forget", d)):
+        for step, first in ((self.parts.update_device_down, None), (self.parts.do, "forget")):
             with contextlib.suppress(RuntimeError):
-                step(device)
+                step(first, device)
                 succeeded += 1
         self.parts.delete_arp_spoofing_protection(devices)
         return succeeded < 2

@@ -6,18 +6,21 @@ from unittest import mock
 import pytest
 
 from scanner import DeviceInfo
-from scanner.neutron import ScannerLoopMixin, faults, loop
+from scanner.neutron import ScannerLoopMixin, faults, loop, patches, rpcs
 from tests.unit.neutron.agent import Agent
 
 SET_UP = ["filter", "details", "plug", "up"]
 DOWN = ["down", "forget"]
 
 
-@pytest.fixture
-def agent(clock, monkeypatch):
-    """It runs the devices "a" and "b"."""
-    monkeypatch.setattr(faults, "this_host", lambda: "host")
+@pytest.fixture(params=[1, 4], ids=["one RPC", "four RPCs"])
+def agent(request, clock, monkeypatch):
+    """It runs the devices "a" and "b". A call is made at once, and its answer is taken later."""
     agent = Agent(clock)
+    agent.daemon.runner.rpcs.most = request.param
+    monkeypatch.setattr(faults, "this_host", lambda: "host")
+    monkeypatch.setattr(patches, "callback_registry", lambda: agent)
+    monkeypatch.setattr(rpcs, "start_thread", lambda call: call())
     agent.create("a", "b")
     agent.run(10)
     agent.calls.clear()
@@ -274,6 +277,75 @@ def test_broken_filters_at_the_start_hold_up_others_only_if_rules_would_be_lost(
 
     assert ("up" in agent.steps("good")) != has_rules
     assert ("first filters" in str(agent.heartbeat()["scanner_stuck"])) == has_rules
+
+
+@pytest.fixture
+def slow_answers(agent, monkeypatch):
+    """Calls are answered, oldest first, only when the loop waits for one."""
+    in_flight, answers = [], agent.daemon.runner.rpcs._answers
+    take = answers.get
+    monkeypatch.setattr(rpcs, "start_thread", in_flight.append)
+    monkeypatch.setattr(answers, "get", lambda: in_flight.pop(0)() or take())
+    return in_flight
+
+
+def test_extensions_hear_of_a_port_only_once_it_is_reported_up(agent, slow_answers):
+    heard = []
+    for who in ("extensions", "listeners"):
+        agent.hooks[who] = lambda device, who=who: heard.append((device, who, agent.steps(device)))
+    agent.fail("up", ["tap003"])
+    agent.create(*names(20))
+    agent.run(20)
+
+    assert sorted(heard) == [
+        (device, who, SET_UP)
+        for device in names(20)
+        for who in ("extensions", "listeners")
+        if device != "tap003"
+    ]
+
+
+def test_each_ports_calls_keep_their_order_when_many_are_re_created(agent, slow_answers):
+    agent.create(*names(30))
+    agent.run(100)
+    agent.calls.clear()
+    agent.create(*names(30))
+    agent.run(100)
+
+    for device in names(30):
+        assert [step for step in agent.steps(device) if step != "filter"] == DOWN + SET_UP[1:]
+
+
+def test_a_device_that_goes_while_its_report_waits_is_not_reported_up(agent, slow_answers):
+    agent.daemon.runner.rpcs.most = 4
+    agent.hooks["up"] = lambda _: agent.devices.clear()
+    agent.create(*names(8))
+    agent.run(1)
+
+    assert sum(step == "up" for step, *_ in agent.calls) <= 4
+
+
+@pytest.mark.parametrize("l2population", [False, True])
+def test_under_l2population_a_report_goes_with_no_other_call(agent, slow_answers, l2population):
+    agent.loop.agent_state["configurations"]["l2_population"] = l2population
+    others = []
+    agent.hooks["up"] = lambda _: others.append(len(slow_answers))
+    agent.create(*names(40))
+    agent.run(100)
+
+    assert len(others) == 40
+    assert max(others) == (0 if l2population else agent.daemon.runner.rpcs.most - 1)
+
+
+def test_a_very_long_batch_gives_a_security_group_change_its_turn(agent, clock):
+    agent.create(*names(2000))
+    for _ in range(3):
+        agent.daemon.make_pass()
+    since = clock.now
+    agent.hooks["plug"] = lambda _: agent.devices_to_refilter.add("a")
+    agent.run(30)
+
+    assert agent.times("filter", "a")[0] - since < 20
 
 
 def test_a_stop_ends_the_batch_after_the_current_device(agent):
