@@ -27,6 +27,7 @@ WAKES = {"our_wake": "our wait() alone", "floor": "bare recv()"}
 PEERS = {**OURS, **PYTHON_PEERS, "ip_monitor": "ip monitor link", **WAKES}
 SIZES = 100, 1000, 10_000
 SAMPLES, REBUILDS, STORM = 200, 20, 500
+TURNS = 7
 START_LIMIT, REPORT_LIMIT = 30, 12
 NAN = float("nan")
 COLUMNS = {
@@ -76,7 +77,7 @@ def within(seconds, condition):
     return condition()
 
 
-def figures(host, name):
+def figures(host, name, samples=SAMPLES):
     result = collections.defaultdict(lambda: NAN)
     with contextlib.closing(Peer(name)) as peer:
         peer.reader.start()
@@ -84,13 +85,13 @@ def figures(host, name):
             return result
         time.sleep(0.2)
         made = {}
-        for number in range(SAMPLES):  # over two of a poller's periods
+        for number in range(samples):  # over two of a poller's periods
             time.sleep(0.02)
             made[f"tapnew{number}"] = time.monotonic()
             os.close(host.open_tap(f"tapnew{number}"))
         peer.has("+", made)
         delays = sorted((peer.reports["+", tap] or [math.inf])[0] - at for tap, at in made.items())
-        result.update(median=statistics.median(delays), p99=delays[int(0.99 * SAMPLES)])
+        result.update(median=statistics.median(delays), p99=delays[int(0.99 * samples)])
         if name not in WAKES and peer.process.poll() is None:
             result["start"], result["scan"] = peer.ready
             result["missed"] = missed_rebuilds(host, peer, list(made)[:REBUILDS])
@@ -116,10 +117,12 @@ def missed_rebuilds(host, peer, taps):
 
 
 def main():
-    results = {}
+    results, close = {}, []
     for size in SIZES:
         with host_with(size) as host:
             results[size] = {name: figures(host, name) for name in PEERS}
+            if size >= 1000:
+                close += loops(host, size)
         rows = [
             (
                 PEERS[name],
@@ -131,7 +134,7 @@ def main():
 
     for ours, title in OURS.items():
         measure.show_targets(title, [*losses(results, ours), *growth(results, ours)])
-    measure.show_targets("The loops, over pyudev", list(loops(results)))
+    measure.show_targets("The loops, over pyudev", close)
     measure.show_targets("Waking", list(waking(results)))
     drawn = {PEERS[name]: got for name, got in results[1000].items() if name not in WAKES}
     panels = {"scan": "Cost of a scan", "median": "From a new tap to its report"}
@@ -157,11 +160,12 @@ def growth(results, ours):
             yield what, f"{ratio:.1f} times", "12", ratio <= 12
 
 
-def loops(results):
-    for size, ours, (key, most) in itertools.product(
-        SIZES[1:], ("our_for", "our_async_for"), [("median", 1.25), ("storm", 1)]
-    ):
-        ratio = results[size][ours][key] / results[size]["udev"][key]
+def loops(host, size):
+    """These are too close for one run each on a noisy machine, so they take turns."""
+    names = "our_for", "udev", "our_async_for"
+    turns = [{name: figures(host, name, samples=50) for name in names} for _ in range(TURNS)]
+    for ours, (key, most) in itertools.product(names[::2], [("median", 1.25), ("storm", 1)]):
+        ratio = statistics.median(turn[ours][key] / turn["udev"][key] for turn in turns)
         yield f"{OURS[ours]} at {size:,}: {COLUMNS[key][0]}", f"{ratio:.2f}", most, ratio <= most
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import logging
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeVar, cast
 
 from scanner.core import scans
 from scanner.core.diff import DeviceInfo
@@ -28,6 +29,31 @@ LOG = logging.getLogger(__name__)
 
 MAX_RECEIVE_BUFFER = 2**30 - 1  # the kernel doubles it into a C int
 _FOR_EVER = Deadline(None)
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _up_to_date(method: _Method) -> _Method:
+    """Run a scanner's method under its lock, with the tracker equal to the kernel."""
+
+    @functools.wraps(method)
+    def call(self: DeviceScanner, *args: Any, **kwargs: Any) -> Any:
+        self._follow_fork()
+        with self._lock:
+            if self._reading:  # the interrupted call would put old messages on top of new ones
+                raise ScannerError("a signal handler may call only mark_updated and close")
+            self._waker.enter()
+            try:
+                self._reading = True
+                self._require_open()
+                self._source.read()
+                return method(self, *args, **kwargs)
+            finally:
+                self._reading = False
+                self._waker.update()
+                self._waker.leave()
+
+    return cast(_Method, call)
 
 
 class DeviceScanner:
@@ -92,15 +118,15 @@ class DeviceScanner:
         """Counters: `events`, `overflows`, `resyncs` and `interrupted_dumps`."""
         return self._stats
 
+    @_up_to_date
     def scan_devices(
         self, previous: Mapping[str, Any] | None = None, sync: bool = False
     ) -> DeviceInfo:
         """Return the changes since `previous`, up to the instant of this call."""
-        with self._up_to_date():
-            marks = self._marks.copy()  # a signal handler may add to them meanwhile
-            info = scans.whole(self._tracker, marks, previous, sync)
-            self._end_scan(marks)
-            return info
+        marks = self._marks.copy()  # a signal handler may add to them meanwhile
+        info = scans.whole(self._tracker, marks, previous, sync)
+        self._end_scan(marks)
+        return info
 
     def scan_changes(self) -> Changes:
         """Return only the changes since the last scan. The cost does not grow with the host."""
@@ -114,13 +140,11 @@ class DeviceScanner:
         deadline = Deadline(timeout)
         self._require_open()
         with contextlib.suppress(ClosedError):
-            while True:
-                with self._up_to_date():
-                    if self._has_changes():
-                        return True
+            while not self._has_changes_now():
                 if deadline.left() == 0:
-                    break
+                    return False
                 self._sleep(deadline)
+            return True
         return False
 
     def fileno(self) -> int:
@@ -129,9 +153,12 @@ class DeviceScanner:
         It may be readable for a link out of scope too; `wait(0)` or a scan quiets it.
         """
         self._follow_fork()
-        with self._lock, _as_kernel_error():
+        with self._lock:
             self._require_open()
-            return self._waker.fileno()
+            try:
+                return self._waker.fileno()
+            except OSError as error:
+                raise _as_kernel_error(error) from None
 
     def mark_updated(self, *devices: str) -> None:
         """Put those of `devices` that exist in the next scan's `updated`."""
@@ -144,16 +171,14 @@ class DeviceScanner:
             self._marks.update(map(self._normalize, devices))
             self._waker.update()
 
+    @_up_to_date
     def get_all_devices(self) -> set[str]:
         """Return the devices that exist now."""
-        with self._up_to_date():
-            return self._tracker.current.copy()
+        return self._tracker.current.copy()
 
     def get_devices_modified_timestamps(self, devices: Iterable[str]) -> dict[str, int | None]:
         """Return the stamp of each of `devices`; None for one that does not exist."""
-        devices = [devices] if isinstance(devices, str) else list(devices)
-        with self._up_to_date():
-            return {device: self._tracker.stamps.get(self._normalize(device)) for device in devices}
+        return self._stamps_of([devices] if isinstance(devices, str) else list(devices))
 
     def is_stale(self) -> bool:
         """Tell whether `netns` was deleted or made again. This scanner stays on the old one."""
@@ -178,15 +203,18 @@ class DeviceScanner:
     def _open(self) -> None:
         """Open the descriptors, which cannot be shared with another process."""
         tracker, scope, stats, netns = self._tracker, self._scope, self._stats, self._netns
-        with _as_kernel_error(), contextlib.ExitStack() as undo:
-            if isinstance(netns, InMemory):
-                self._source: LinkSource = netns.open_source(tracker, scope, stats)
-            else:
-                self._source = Monitor(tracker, scope, stats, netns, self._receive_buffer)
-            for sock in self._source.sockets:
-                undo.callback(sock.close)
-            self._waker = Waker(self._source, self._has_changes, self._background)
-            undo.pop_all()
+        try:
+            with contextlib.ExitStack() as undo:
+                if isinstance(netns, InMemory):
+                    self._source: LinkSource = netns.open_source(tracker, scope, stats)
+                else:
+                    self._source = Monitor(tracker, scope, stats, netns, self._receive_buffer)
+                for sock in self._source.sockets:
+                    undo.callback(sock.close)
+                self._waker = Waker(self._source, self._has_changes, self._background)
+                undo.pop_all()
+        except OSError as error:
+            raise _as_kernel_error(error) from None
 
     def _new_lock(self) -> None:
         self._lock = threading.RLock()  # re-entrant, so that a signal handler may mark or close
@@ -224,49 +252,40 @@ class DeviceScanner:
                     inherited.hand_over(self._waker)
                 self._start_reader()
 
-    @contextlib.contextmanager
-    def _up_to_date(self) -> Iterator[None]:
-        """Hold the lock, with the tracker equal to the kernel."""
+    def _before_sleep(self) -> Waker:
+        """Keep the descriptors open and true, without the lock, until `_after_sleep`."""
         self._follow_fork()
         with self._lock:
-            if self._reading:  # the interrupted call would put old messages on top of new ones
-                raise ScannerError("a signal handler may call only mark_updated and close")
-            self._waker.enter()
-            try:
-                self._reading = True
-                self._require_open()
-                self._source.read()
-                yield
-            finally:
-                self._reading = False
-                self._waker.update()
-                self._waker.leave()
+            self._waker.enter(to_sleep=True)
+            self._waker.update()
+            return self._waker
 
-    @contextlib.contextmanager
-    def _sleeping(self) -> Iterator[Waker]:
-        """Keep the descriptors open and true, without the lock."""
-        self._follow_fork()
-        waker = self._waker
+    def _after_sleep(self, waker: Waker) -> None:
         with self._lock:
-            waker.enter(to_sleep=True)
-            waker.update()
-        try:
-            self._require_open()
-            yield waker
-        finally:
-            with self._lock:
-                waker.leave(to_sleep=True)
+            waker.leave(to_sleep=True)
 
     def _sleep(self, deadline: Deadline) -> None:
-        with self._sleeping() as waker:
+        waker = self._before_sleep()
+        try:
+            self._require_open()  # only now: from here on a close leaves the descriptors open
             waker.sleep(deadline)
+        finally:
+            self._after_sleep(waker)
 
+    @_up_to_date
     def _scan_changes(self, all_as_added: bool) -> Changes:
-        with self._up_to_date():
-            marks = self._marks.copy()
-            changes = scans.changes(self._tracker, marks, all_as_added)
-            self._end_scan(marks)
-            return changes
+        marks = self._marks.copy()
+        changes = scans.changes(self._tracker, marks, all_as_added)
+        self._end_scan(marks)
+        return changes
+
+    @_up_to_date
+    def _stamps_of(self, devices: list[str]) -> dict[str, int | None]:
+        return {device: self._tracker.stamps.get(self._normalize(device)) for device in devices}
+
+    @_up_to_date
+    def _has_changes_now(self) -> bool:
+        return self._has_changes()
 
     def _end_scan(self, marks: set[str]) -> None:
         self._marks -= marks
@@ -279,12 +298,13 @@ class DeviceScanner:
             return None
 
     def _next_changes(self) -> Changes | None:
-        with contextlib.suppress(ClosedError):
+        try:
             while True:
                 self._sleep(_FOR_EVER)
                 if changes := self.scan_changes():
                     return changes
-        return None
+        except ClosedError:
+            return None
 
     def _has_changes(self) -> bool:
         return self._tracker.has_changes() or not self._tracker.current.isdisjoint(self._marks)
@@ -302,8 +322,7 @@ class DeviceScanner:
         while not waker.closed:
             wait_readable([messages], None)
             try:
-                with self._up_to_date():
-                    pass
+                self._has_changes_now()
             except Exception:
                 if not waker.closed:
                     LOG.exception("Cannot read link changes; trying again")
@@ -325,11 +344,11 @@ class LoopScanner(DeviceScanner):
             seen = self.stats.events
             time.sleep(quiet)
 
+    @_up_to_date
     def links_now(self, devices: Iterable[str] | None = None) -> dict[str, Link]:
         """Return the links of `devices` or of all, taking nothing from the next scan."""
-        with self._up_to_date():
-            links = self._tracker.links
-            return links.copy() if devices is None else {d: links[d] for d in devices if d in links}
+        links = self._tracker.links
+        return links.copy() if devices is None else {d: links[d] for d in devices if d in links}
 
     def can_see(self, name: str) -> bool:
         return self._scope.takes_name(name.encode())
@@ -347,41 +366,44 @@ class _AsyncChanges:
 
     async def __anext__(self) -> Changes:
         # Nothing is awaited between a scan and its return, so a cancellation cannot lose it.
-        with contextlib.suppress(ClosedError):
+        try:
             if not self._started:
                 self._started = True
                 return self._scanner._scan_changes(all_as_added=True)
             while True:
-                with self._scanner._sleeping():
-                    await _readable(self._scanner.fileno())
+                await self._sleep()
                 if changes := self._scanner.scan_changes():
                     return changes
-        raise StopAsyncIteration
+        except ClosedError:
+            raise StopAsyncIteration from None
+
+    async def _sleep(self) -> None:
+        import asyncio  # here, as it is slow to load and its caller has loaded it
+
+        loop = asyncio.get_running_loop()
+        ready = loop.create_future()
+
+        def on_readable() -> None:
+            if not ready.done():
+                ready.set_result(None)
+
+        waker = self._scanner._before_sleep()
+        try:
+            fd = self._scanner.fileno()
+            loop.add_reader(fd, on_readable)
+            try:
+                await ready
+            finally:
+                loop.remove_reader(fd)
+        finally:
+            self._scanner._after_sleep(waker)
 
 
-async def _readable(fd: int) -> None:
-    import asyncio  # here, as it is slow to load and its caller has loaded it
-
-    loop = asyncio.get_running_loop()
-    ready = asyncio.Event()
-    loop.add_reader(fd, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(fd)
-
-
-@contextlib.contextmanager
-def _as_kernel_error() -> Iterator[None]:
-    try:
-        yield
-    except ScannerError:
-        raise
-    except OSError as error:
-        hint = (
-            "; each takes up to four, so raise `ulimit -n`" if error.errno == errno.EMFILE else ""
-        )
-        raise KernelError(error.errno, f"cannot open a scanner: {describe(error)}{hint}") from None
+def _as_kernel_error(error: OSError) -> ScannerError:
+    if isinstance(error, ScannerError):
+        return error
+    hint = "; each takes up to four, so raise `ulimit -n`" if error.errno == errno.EMFILE else ""
+    return KernelError(error.errno, f"cannot open a scanner: {describe(error)}{hint}")
 
 
 def _check_arguments(key: str, receive_buffer: int | None, also_report: list[Any]) -> None:
