@@ -4,15 +4,15 @@ A device's life, from the scan that finds it to ACTIVE and back:
 
 1. A scan puts it in the backlog, and the backlog puts it in a batch.
 2. If its link was re-created, the old one is reported down first, and the agent's
-   extensions forget it. Its filters stay on. (`report_replugged`)
+   extensions forget it. Its filters stay on. (`unplugging`)
 3. Neutron sets the filters of the whole batch in one go. Devices that must wait for
    a later batch get theirs right after the first one. (`set_filters`)
 4. Neutron fetches the details of a few devices at a time, which sets their ports
    to BUILD. A device that is being deleted is left out, since BUILD -> DOWN would
-   hide its unplug from Nova. The group gets its anti-spoofing. (`fetch_and_wire`)
+   hide its unplug from Nova. The group gets its anti-spoofing. (`wiring`)
 5. For each device in turn, Neutron wires it and reports it up. Its port is now
-   ACTIVE, and the agent's extensions hear of it. (`wire`)
-6. When its link goes, it is reported down at once. (`report_removed`)
+   ACTIVE, and the agent's extensions hear of it. (`wiring`)
+6. When its link goes, it is reported down at once. (`unplugging`)
 7. When it has stayed away for some seconds, its filters and anti-spoofing go.
 
 So a rebuild takes one of two paths. If the tap is back within one scan, step 2 reports
@@ -28,29 +28,25 @@ has not worked stays in the backlog, and `faults` decides what each failure cost
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from scanner.core.diff import DeviceInfo
 from scanner.core.retry import Clock
 from scanner.core.text import listing, printable
-from scanner.neutron import faults, patches
 from scanner.neutron.activity import Activity
 from scanner.neutron.backlog import Backlog, Batch, Todo
-from scanner.neutron.faults import Faults, NotPluggedError
+from scanner.neutron.faults import Faults
 from scanner.neutron.links import LinkWatch
-from scanner.neutron.linuxbridge import LinuxBridgeMixin
-from scanner.neutron.patches import observed, replaced, skipped
-from scanner.neutron.progress import Progress
-from scanner.neutron.rpcs import Rpc, Rpcs
+from scanner.neutron.patches import replaced
+from scanner.neutron.progress import Progress, Stock
+from scanner.neutron.rpcs import Rpcs
+from scanner.neutron.unplugging import UnpluggingSteps
+from scanner.neutron.wiring import WiringSteps
 
 LOG = logging.getLogger(__name__)
-
-Stock = Callable[[Any], Any]  # one of Neutron's own methods, bound to the loop
 
 _GROUP = 8  # devices, which take a second or two
 _LONGEST_BATCH = 15.0  # seconds; then retries and security group changes get their turn
@@ -80,11 +76,13 @@ class BatchRunner:
         self._faults = Faults(loop, backlog, activity, clock)
         self._running = False
         self._progress = Progress({}, set(), backlog, clock)
-        self._listed: set[Any] = set()  # the devices that may be in the loop's `network_ports`
+        self._wiring = WiringSteps(loop, links, self.rpcs, activity, clock)
+        self._unplugging = UnpluggingSteps(loop, self.rpcs, activity, clock)
 
     def run(self, batch: Batch, scan: Mapping[str, Any]) -> bool:
         """Process `batch` and any pending refilter. Return False if there is an outage."""
-        progress = Progress(batch, set(scan["current"]), self._backlog, self._clock)
+        current = set(scan["current"])
+        progress = Progress(batch, current, self._backlog, self._clock, lambda: self.stopping)
         self._progress, unsettled = progress, progress.unsettled
         sg_agent = self._loop.sg_agent
         sg_agent.devices_to_refilter |= {d for d, todo in batch.items() if todo == Todo.FILTER}
@@ -99,7 +97,7 @@ class BatchRunner:
 
         lost: set[Any] = set()
         if error and sg_agent.devices_to_refilter is not refilters:
-            lost = (refilters & progress.current) - unsettled
+            lost = (refilters & current) - unsettled
         if failed:
             progress.fail(set(unsettled), error)
         else:
@@ -141,7 +139,7 @@ class BatchRunner:
         return False
 
     def fetch_and_wire(self, devices: Collection[Any], stock: Stock) -> Any:
-        """Step 4. `stock` fetches the details, and comes back to `wire` for each device."""
+        """Step 4."""
         if not self._running:
             return stock(devices)
         with self.rpcs:
@@ -150,19 +148,19 @@ class BatchRunner:
                 for device in going:
                     self._progress.postpone(device)
                 if group := [device for device in group if device not in going]:
-                    self._fetch_and_wire_group(group, stock)
+                    self._wiring.fetch_group(self._progress, group, stock)
         return False
 
     def wire(self, details: Mapping[str, Any], stock: Stock) -> None:
         """Step 5."""
         device = details["device"]
         self._links.note_details(details)
-        if not self._is_unsettled(device):
+        if not (self._running and device in self._progress.unsettled):
             stock(details)
-        elif self.stopping or self._progress.cut_short:
+        elif self._progress.must_end:
             self._progress.leave_for_later([device])
         else:
-            self._wire_or_fail(device, details, stock)
+            self._wiring.wire(self._progress, details, stock)
 
     def _process(self, info: DeviceInfo) -> bool:
         """Call `process_network_devices`, and tell whether it asks for a sync."""
@@ -180,148 +178,18 @@ class BatchRunner:
         finally:
             self._running = False
 
-    def _fetch_and_wire_group(self, group: list[Any], stock: Stock) -> None:
-        plugin, manager = self._loop.plugin_rpc, self._loop.mgr
-        what, fetch = f"fetching the details of [{listing(group)}]", plugin.get_devices_details_list
-
-        def fetch_and_prepare(context: Any, devices: Any, *args: Any, **kwargs: Any) -> Any:
-            all_details = self.rpcs.call_in_parts(
-                what, lambda part: fetch(context, part, *args, **kwargs), devices
-            )
-            if isinstance(manager, LinuxBridgeMixin):
-                with self._activity.doing(f"the anti-spoofing of [{listing(group)}]"):
-                    manager.prepare_anti_spoofing(all_details)
-            return all_details
-
-        with (
-            self._activity.doing(what),
-            replaced(plugin, "get_devices_details_list", fetch_and_prepare),
-            observed(plugin, "get_devices_details_list") as fetched,
-        ):
-            if stock(group):
-                self._progress.fail(set(group), fetched.error, by_server=True)
-                self._progress.cut_short = True
-
-    def _wire_or_fail(self, device: Any, details: Mapping[str, Any], stock: Stock) -> None:
-        loop, began = self._loop, self._clock()
-        held: list[Callable[[], Any]] = []  # the report, and what the stock step does after it
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._activity.doing(f"wiring device {printable(device)}"))
-            plug = stack.enter_context(observed(loop.mgr, "plug_interface"))
-            if self.rpcs.most > 1:
-                stack.enter_context(patches.held_from_the_up_report(loop, held))
-            if device not in self._listed:  # its search would pass over every other port
-                stack.enter_context(skipped(loop, "_clean_network_ports"))
-            report = stack.enter_context(observed(loop.plugin_rpc, "update_device_up"))
-            self._listed.add(device)
-            try:
-                stock(details)
-                if plug.happened and not plug.result:
-                    raise NotPluggedError
-            except Exception as error:
-                self._fail_unless_going(device, error, error is report.error, began)
-                return
-        if held:
-            self._report_up(details, held[0], held[1:])
-        else:
-            self._note_wired(details)
-
-    def _report_up(
-        self, details: Mapping[str, Any], report: Callable[[], Any], rest: list[Callable[[], Any]]
-    ) -> None:
-        device, progress = details["device"], self._progress
-
-        def is_wanted() -> bool:
-            if progress.cut_short:
-                progress.leave_for_later([device])
-            elif self._links.take_going([device]):
-                progress.postpone(device)
-            return device in progress.unsettled
-
-        def finish(rpc: Rpc) -> None:
-            try:
-                rpc.outcome()
-                with self._activity.doing(f"the extensions of device {printable(device)}"):
-                    for call in rest:
-                        call()
-            except Exception as error:
-                self._fail_unless_going(device, error, error is rpc.error, rpc.began)
-            else:
-                self._note_wired(details)
-
-        # l2population knows a network's first and last port on a host by counting the
-        # ACTIVE ones. So such a report goes with no other call that could change that count.
-        uses_l2population = self._loop.agent_state["configurations"].get("l2_population")
-        is_counted = uses_l2population and details.get("network_type") == "vxlan"
-        lane = details["network_id"] if is_counted else None
-        self.rpcs.send(
-            Rpc(f"reporting device {printable(device)} up", report, finish, is_wanted, lane)
-        )
-
-    def _note_wired(self, details: Mapping[str, Any]) -> None:
-        self._links.note_wired(details)
-        self._progress.done(details["device"], self._progress.batch[details["device"]])
-
-    def _fail_unless_going(
-        self, device: Any, error: Exception, by_server: bool, began: float
-    ) -> None:
-        if self._links.take_going([device]):
-            self._progress.postpone(device)
-        else:
-            self._progress.fail({device}, error, by_server, began)
-
     def _report_all_down(self, devices: Iterable[Any], stock: Stock, is_back: bool) -> None:
+        progress = (
+            self._progress if self._running else Progress({}, set(), self._backlog, self._clock)
+        )
         with self.rpcs:
             for group in self._groups_while_running(devices):
                 for device in group:
-                    self._report_down(device, stock, is_back)
-
-    def _report_down(self, device: Any, stock: Stock, is_back: bool) -> None:
-        loop, progress = self._loop, self._progress
-        if is_back:
-            LOG.info("Device %s was re-created; reporting it down first", printable(device))
-
-        def is_wanted() -> bool:
-            if self._running and (self.stopping or progress.cut_short):
-                progress.leave_for_later([device])
-                return False
-            return True
-
-        def finish(rpc: Rpc) -> None:
-            with replaced(loop.plugin_rpc, "update_device_down", lambda *_: rpc.outcome()):
-                self._remove_but_for_filters(device, stock, is_back, rpc.began)
-
-        if self._running and self.rpcs.most > 1:
-            # The report is the stock removal's first step, so it can go ahead of the rest.
-            arguments = loop.context, device, loop.agent_id, faults.this_host()
-            report = partial(loop.plugin_rpc.update_device_down, *arguments)
-            what = f"reporting device {printable(device)} down"
-            self.rpcs.send(Rpc(what, report, finish, is_wanted))
-        elif is_wanted():
-            self._remove_but_for_filters(device, stock, is_back, self._clock())
-
-    def _remove_but_for_filters(
-        self, device: Any, stock: Stock, is_back: bool, began: float
-    ) -> None:
-        with (
-            self._activity.doing(f"reporting device {printable(device)} down"),
-            skipped(self._loop.sg_agent, "remove_devices_filter"),
-            skipped(self._loop.mgr, "delete_arp_spoofing_protection"),
-            observed(self._loop.plugin_rpc, "update_device_down") as report,
-        ):
-            wants_sync = stock({device})
-        self._listed.discard(device)
-        # An extension that fails on the old link must not keep the new one unwired.
-        only_an_extension_failed = wants_sync and report.error is None
-        if not self._is_unsettled(device):
-            if report.error:
-                raise report.error
-        elif wants_sync and not (is_back and only_an_extension_failed):
-            self._progress.fail({device}, report.error, bool(report.error), began)
-        elif is_back:
-            self._backlog.done(device, Todo.REPORT_DOWN)
-        else:
-            self._progress.done(device, Todo.REPORT_DOWN)
+                    if is_back:
+                        LOG.info(
+                            "Device %s was re-created; reporting it down first", printable(device)
+                        )
+                    self._unplugging.report_down(progress, device, stock, is_back)
 
     def _remove_filters(self, devices: set[Any]) -> None:
         """Step 7."""
@@ -351,6 +219,7 @@ class BatchRunner:
         except Exception as error:
             self._progress.fail(devices, error)
         else:
+            self._wiring.forget(devices)
             for device in devices:
                 self._backlog.done(device, Todo.REMOVE_FILTERS)
 
@@ -366,20 +235,17 @@ class BatchRunner:
         todo = [d for d in progress.batch if d in wanted and d in progress.unsettled]
         todo += wanted.difference(progress.batch)  # added by a subclass
         for start in range(0, len(todo), _GROUP):
-            if self.stopping or progress.cut_short or (start and self._should_give_way()):
+            if progress.must_end or (start and self._should_give_way()):
                 progress.leave_for_later(todo[start:])
                 return
             yield todo[start : start + _GROUP]
-            self.rpcs.wait(but=_GROUP)  # this group's reports may overlap with the next group
+            self.rpcs.wait(may_overlap=_GROUP)
 
     def _should_give_way(self) -> bool:
         # Every agent hears of every port's update, so most are not about our devices.
         updated = self._progress.current & self._loop.rpc_callbacks.updated_devices
         is_long = self._clock() - self._progress.began > _LONGEST_BATCH
         return self.stopping or self._links.read() or bool(updated) or is_long
-
-    def _is_unsettled(self, device: Any) -> bool:
-        return self._running and device in self._progress.unsettled
 
 
 def _having(batch: Batch, step: Todo) -> set[Any]:

@@ -32,17 +32,17 @@ class Ebtables:
 
     def apply(self, change: Change) -> None:
         """Make `change` in one transaction if that works, and otherwise in the stock way."""
+        refusal = None
         try:
             if self._transaction(change):
-                self._refusals = 0
                 return
         except Exception as error:
-            change()  # if this raises too, the fault is the port's or the host's
+            refusal = error
+        change()  # if this raises too, the fault is the port's or the host's
+        if refusal is not None:
             self._refusals += 1
             if self._refusals == _MOST_REFUSALS:
-                self._give_up(f"ebtables-nft-restore fails: {_cause(error)}")
-        else:
-            change()
+                self._give_up(f"ebtables-nft-restore fails: {_cause(refusal)}")
 
     def try_at_once(self, change: Change) -> bool:
         """Make `change` in one transaction, or change nothing and return False."""
@@ -53,6 +53,7 @@ class Ebtables:
             return False
 
     def _transaction(self, change: Change) -> bool:
+        """Return False if `change` cannot be put in a transaction, and raise if that fails."""
         if self._is_usable is None:
             self._check_version()
         if not self._is_usable:
@@ -63,6 +64,7 @@ class Ebtables:
         if commands:
             lines = ["*nat", *map(" ".join, commands), ""]
             _execute(["ebtables-nft-restore", "--noflush"], "\n".join(lines))
+            self._refusals = 0
         return True
 
     def _check_version(self) -> None:

@@ -19,16 +19,16 @@ For as long as the process lives:
 
 For one call, with the helpers below:
 
-- `batch` observes `plug_interface` and the plugin's RPCs, since the stock loop
-  drops their results and errors.
+- `wiring` and `unplugging` observe `plug_interface` and the plugin's RPCs, since the
+  stock loop drops their results and errors.
 - `batch` narrows the arguments of `setup_port_filters` to the devices whose
   filters have not been set ahead of their batch.
-- `batch` skips `remove_devices_filter` and `delete_arp_spoofing_protection` in
-  the stock `treat_devices_removed`, and calls them itself some seconds later.
-- `batch` divides `get_devices_details_list` into parts, sends `update_device_down`
-  ahead of the stock removal, and holds back `update_device_up` with the calls that
-  follow it. The stock steps have no other way to keep several RPCs in flight.
-- `batch` skips the loop's private `_clean_network_ports` for a new device, as it
+- `unplugging` skips `remove_devices_filter` and `delete_arp_spoofing_protection` in
+  the stock `treat_devices_removed`. `batch` calls them some seconds later.
+- `wiring` divides `get_devices_details_list` into parts, and holds back a device's
+  report with the calls that follow it. `unplugging` sends its report ahead of the
+  stock removal. The stock steps have no other way to keep several RPCs in flight.
+- `wiring` skips the loop's private `_clean_network_ports` for a new device, as it
   searches all ports for one that cannot be there.
 - `ebtables` replaces the `ebtables` function of `arp_protect`, to collect its commands.
 
@@ -71,22 +71,33 @@ def observed(owner: object, method: str) -> Iterator[Call]:
         yield call
 
 
+@dataclasses.dataclass
+class HeldCalls:
+    report: Callable[[], Any] | None = None
+    after_it: list[Callable[[], Any]] = dataclasses.field(default_factory=list)
+
+
 @contextlib.contextmanager
-def held_from_the_up_report(loop: Any, held: list[Callable[[], Any]]) -> Iterator[None]:
-    """Put `update_device_up` in `held`, and the calls to extensions and listeners after it."""
+def holding_the_report(loop: Any, held: HeldCalls) -> Iterator[None]:
+    """Hold back a device's status report, and the calls to extensions and listeners after it."""
 
     def hold(owner: object, method: str) -> contextlib.AbstractContextManager[None]:
         real = getattr(owner, method)
 
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if not held and method != "update_device_up":
-                return real(*args, **kwargs)
-            return held.append(functools.partial(real, *args, **kwargs))
+        def stand_in(*args: Any, **kwargs: Any) -> None:
+            call = functools.partial(real, *args, **kwargs)
+            if held.report is not None:
+                held.after_it.append(call)
+            elif method.startswith("update_device_"):
+                held.report = call
+            else:
+                call()
 
         return replaced(owner, method, stand_in)
 
     with (
         hold(loop.plugin_rpc, "update_device_up"),
+        hold(loop.plugin_rpc, "update_device_down"),
         hold(loop.ext_manager, "handle_port"),
         hold(callback_registry(), "publish"),
     ):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from scanner.core.retry import Clock
@@ -10,13 +10,22 @@ from scanner.core.timings import DELETE_GRACE
 from scanner.neutron.backlog import Backlog, Batch, Todo
 from scanner.neutron.faults import Failed, is_from_server
 
+Stock = Callable[[Any], Any]  # one of Neutron's own methods, bound to the loop
+
 _SLOW_FAILURE = 5.0  # seconds; probably a timeout, which the next device would meet too
 
 
 class Progress:
     """A device is unsettled until it is done, has failed, or is left for a later batch."""
 
-    def __init__(self, batch: Batch, current: set[Any], backlog: Backlog, clock: Clock) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        current: set[Any],
+        backlog: Backlog,
+        clock: Clock,
+        is_stopping: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.batch = batch
         self.current = current  # the devices of the scan before it
         self.began = clock()
@@ -26,6 +35,15 @@ class Progress:
         self.cut_short = False
         self._backlog = backlog
         self._clock = clock
+        self._is_stopping = is_stopping
+
+    @property
+    def must_end(self) -> bool:
+        return self.cut_short or self._is_stopping()
+
+    def step_done(self, device: Any, step: Todo) -> None:
+        """Note one step of a device that has more to come in this batch."""
+        self._backlog.done(device, step)
 
     def done(self, device: Any, steps: Todo) -> None:
         self.unsettled.discard(device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import queue
 import threading
 from collections.abc import Callable
@@ -41,6 +42,7 @@ class Rpcs:
 
     A thousand hosts may restart together, so the limit starts at one. Each quick
     answer raises it by one, up to `most`. A slow or failed call puts it back to one.
+    Any method may run the `then` of an earlier call.
     """
 
     def __init__(self, activity: Activity, clock: Clock) -> None:
@@ -50,65 +52,87 @@ class Rpcs:
         self._clock = clock
         self._waiting: list[Rpc] = []
         self._in_flight: list[Rpc] = []
+        self._older_than_the_fall: set[Rpc] = set()  # their answers show no recovery
         self._answers: queue.Queue[Rpc] = queue.Queue()
 
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
             if error_type is None:
                 self.wait()
-        finally:  # no call may outlive its batch, or a port's next call could overtake it
-            self._waiting.clear()
-            while self._in_flight:
-                self._take_answer()
+            elif issubclass(error_type, Exception):  # and not the end of the agent
+                self._give_up()
+        except Exception:
+            self._give_up()
+            raise
+        finally:
+            self._waiting, self._in_flight = [], []
 
     def send(self, rpc: Rpc) -> None:
-        """Start `rpc` if there is room, or else queue it."""
+        """Start `rpc` if there is room, or else queue it. This waits for no answer."""
         self._waiting.append(rpc)
-        self._wait_until(self._answers.empty)
+        self._take_answers_until(lambda: not self._in_flight or self._answers.empty())
 
-    def wait(self, but: int = 0) -> None:
-        """Return when all calls have their answers, but for that many that have no lane."""
+    def wait(self, may_overlap: int = 0) -> None:
+        """Wait for all answers.
+
+        While the server is well, that many calls with no lane may be left to overlap
+        with what the caller does next.
+        """
 
         def few_are_left() -> bool:
             left = self._waiting + self._in_flight
-            return len(left) <= but and all(rpc.lane is None for rpc in left)
+            most_left = may_overlap if self._limit > 1 else 0
+            return len(left) <= most_left and all(rpc.lane is None for rpc in left)
 
-        self._wait_until(few_are_left)
+        self._take_answers_until(few_are_left)
 
     def call_in_parts(self, what: str, call: Callable[[Any], Any], devices: list[Any]) -> Any:
         """Return the list that `call(devices)` would. It goes before the calls that wait."""
         if self.most == 1:
             return call(devices)
-        count = max(1, min(self._limit // 2, len(devices)))  # the other half is for reports
-        parts = [devices[start::count] for start in range(count)]
+        size = math.ceil(len(devices) / max(1, self._limit // 2))  # the other half is for reports
+        parts = [devices[start : start + size] for start in range(0, len(devices), size)]
         answered: list[Rpc] = []
         rpcs = [Rpc(what, partial(call, p), answered.append, devices=len(p)) for p in parts]
         self._waiting[:0] = rpcs
-        self._wait_until(lambda: len(answered) == count)
+        self._take_answers_until(lambda: len(answered) == len(rpcs))
         return [item for rpc in rpcs for item in rpc.outcome()]
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
+    def _give_up(self) -> None:
+        """Let the calls in flight end, or a port's next call could overtake its last."""
+        while self._in_flight:
+            self._take_answer()
+
+    def _take_answers_until(self, condition: Callable[[], bool]) -> None:
         self._start_some()
         while not condition():
-            rpc = self._take_answer()
-            rpc.then(rpc)
+            if rpc := self._take_answer():
+                rpc.then(rpc)
             self._start_some()
 
     def _start_some(self) -> None:
         if any(map(self._is_slow, self._in_flight)):
-            self._limit = 1
+            self._fall()
         for rpc in list(self._waiting):
             if len(self._in_flight) >= self._limit:
                 return
             if rpc.lane is None or all(rpc.lane != other.lane for other in self._in_flight):
                 self._waiting.remove(rpc)
-                if rpc.is_wanted():
-                    rpc.began = self._clock()
-                    start_thread(partial(self._make, rpc))
-                    self._in_flight.append(rpc)
+                self._start(rpc)
+
+    def _start(self, rpc: Rpc) -> None:
+        rpc.began = self._clock()
+        try:
+            if not rpc.is_wanted():
+                return
+            start_thread(partial(self._make, rpc))
+        except Exception as error:  # it is this call's, and not that of whoever is waiting
+            rpc.error = error
+            self._answers.put(rpc)
+        self._in_flight.append(rpc)
 
     def _make(self, rpc: Rpc) -> None:
         try:
@@ -117,12 +141,20 @@ class Rpcs:
             rpc.error = error
         self._answers.put(rpc)
 
-    def _take_answer(self) -> Rpc:
+    def _take_answer(self) -> Rpc | None:
         with self._activity.doing(self._in_flight[0].what):
             rpc = self._answers.get()
+        if rpc not in self._in_flight:  # from before the loop was stopped and started again
+            return None
         self._in_flight.remove(rpc)
-        self._limit = 1 if rpc.error or self._is_slow(rpc) else min(self._limit + 1, self.most)
+        if rpc.error or self._is_slow(rpc):
+            self._fall()
+        elif rpc not in self._older_than_the_fall:
+            self._limit = min(self._limit + 1, self.most)
         return rpc
+
+    def _fall(self) -> None:
+        self._limit, self._older_than_the_fall = 1, set(self._in_flight)
 
     def _is_slow(self, rpc: Rpc) -> bool:
         return self._clock() - rpc.began > SLOW * rpc.devices

@@ -108,6 +108,8 @@ class PlainLoop:
     def _process_device_if_exists(self, details):
         if self.parts.plug_interface(details["device"]):
             self.parts.update_device_up(details["device"])
+        elif "down" in self.parts.hooks:  # Neutron always does
+            self.parts.update_device_down(None, details["device"])
         self.parts.handle_port(details["device"])
         self.parts.publish(details["device"])
 

@@ -329,11 +329,12 @@ def test_a_device_that_goes_while_its_report_waits_is_not_reported_up(agent, slo
 def test_under_l2population_a_report_goes_with_no_other_call(agent, slow_answers, l2population):
     agent.loop.agent_state["configurations"]["l2_population"] = l2population
     others = []
-    agent.hooks["up"] = lambda _: others.append(len(slow_answers))
+    agent.hooks["up"] = agent.hooks["down"] = lambda _: others.append(len(slow_answers))
+    agent.hooks["plug"] = lambda device: device != "tap020" or "down" in agent.steps(device)
     agent.create(*names(40))
     agent.run(100)
 
-    assert len(others) == 40
+    assert len(others) == 41
     assert max(others) == (0 if l2population else agent.daemon.runner.rpcs.most - 1)
 
 

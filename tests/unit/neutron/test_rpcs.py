@@ -68,6 +68,48 @@ def test_it_falls_to_one_while_the_server_is_in_trouble(server, trouble):
     assert max(server.counts_in_a_burst()) == 4
 
 
+def test_the_answers_of_older_calls_do_not_undo_a_fall(server):
+    server.counts_in_a_burst()
+    server.counts.clear()
+    with server.rpcs:
+        server.rpcs.send(Rpc("fails", lambda: 1 / 0))
+        for number in range(9):
+            server.send(number)
+
+    assert server.counts[:6] == [4, 3, 2, 1, 1, 2]
+
+
+def test_nothing_overlaps_with_what_comes_next_while_the_server_is_slow(server):
+    server.seconds = SLOW + 1
+    for number in range(5):
+        server.send(number)
+    server.rpcs.wait(may_overlap=8)
+
+    assert len(server.answered) == 5
+
+
+def test_a_call_that_cannot_start_gets_the_error_itself(server, monkeypatch):
+    def start_thread(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(module, "start_thread", start_thread)
+    server.rpcs._answers.get, errors = server.take, []
+    server.counts_in_a_burst(2, then=lambda rpc: errors.append(str(rpc.error)))
+
+    assert errors == ["can't start new thread"] * 2
+
+
+def test_the_end_of_the_agent_waits_for_no_answer_and_a_late_one_is_dropped(server):
+    finished = []
+    with pytest.raises(SystemExit), server.rpcs:
+        server.send("hung", then=finished.append)
+        raise SystemExit
+    assert server.answered == []
+
+    server.counts_in_a_burst(2)
+    assert server.answered == ["hung", 0, 1] and finished == []
+
+
 def test_nothing_joins_a_call_that_is_overdue(server, clock):
     server.counts_in_a_burst()
     server.send("overdue")
@@ -90,9 +132,11 @@ def test_a_lane_has_one_call_in_flight_and_holds_up_no_other(server):
 
 @pytest.mark.parametrize(("lane", "left"), [(None, 3), ("network", 0)])
 def test_only_calls_without_a_lane_overlap_with_what_comes_next(server, lane, left):
+    server.counts_in_a_burst()
+    server.answered.clear()
     for number in range(5):
         server.send(number, lane=lane)
-    server.rpcs.wait(but=3)
+    server.rpcs.wait(may_overlap=3)
 
     assert len(server.answered) == 5 - left
 
@@ -103,8 +147,8 @@ def test_a_list_is_fetched_in_parts_before_the_calls_that_wait(server):
     for number in range(6):
         server.send(number)
 
-    assert sorted(server.rpcs.call_in_parts("details", server.call, list("abcde"))) == list("abcde")
-    assert server.answered == [0, 1, 2, 3, ["a", "c", "e"], ["b", "d"]]
+    assert server.rpcs.call_in_parts("details", server.call, list("abcde")) == list("abcde")
+    assert server.answered == [0, 1, 2, 3, ["a", "b", "c"], ["d", "e"]]
 
 
 def test_a_call_that_is_no_longer_wanted_is_not_made(server):
