@@ -25,6 +25,7 @@ class OtherHost(contextlib.ExitStack):
             f"[vxlan]\nlocal_ip = {ADDRESS}\n"
         )
         stack.spawn(NAME, *INSIDE, *stack.agent_command(settings=settings))
+        self.callback(stack.forget_agents, NAME)
         self.callback(stack.stop, NAME)
         stack.until(lambda: stack.heartbeat(NAME))
 

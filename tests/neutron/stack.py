@@ -247,8 +247,8 @@ class Stack:
         if devices := [*self.host.kernel("tap"), *self.host.kernel("macvtap")]:
             self.host.delete_all(devices)
 
-    def forget_agents(self):
-        for agent in self.api("GET", f"agents?host={HOST}")["agents"]:
+    def forget_agents(self, host=HOST):
+        for agent in self.api("GET", f"agents?host={host}")["agents"]:
             self.api("DELETE", f"agents/{agent['id']}")
 
     def heartbeat(self, host=HOST):

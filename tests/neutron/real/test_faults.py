@@ -84,12 +84,12 @@ def test_no_port_waits_out_a_cooldown_after_the_database_could_only_be_read(stac
     with refused_writes():
         for vm in vms:
             vm.boot()
-        stack.until(lambda: stack.heartbeat()["parked_devices"] == len(vms))
+        stack.until(lambda: set(stack.heartbeat()["scanner_parked"]) == {vm.device for vm in vms})
 
     for vm in vms:
         vm.becomes("ACTIVE")
-    assert "next in 5 s (parked)" in stack.log()[start:]
-    assert "next in 60 s" not in stack.log()[start:]
+    waits = re.findall(r"next in (\S+) s \(parked\)", stack.log()[start:])
+    assert waits and all(float(seconds) <= 5 for seconds in waits)
 
 
 @only("linuxbridge")
