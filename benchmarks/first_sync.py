@@ -10,12 +10,11 @@ from tests.helpers import until
 from tests.neutron.world import World
 
 SIZES = 1000, 10_000
-ROUNDS = 5
+ROUNDS = 11
 
 
 def first_sync(host, size):
     world, reported = World(host), []
-    world.loop._scanner_max_rpcs = 4  # as under the extension
     world.loop.ext_manager = SimpleNamespace(handle_port=lambda *_: None)
     world.loop.mgr.ensure_port_admin_state = lambda *_: None
     world.hooks["up"] = reported.append

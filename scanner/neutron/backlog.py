@@ -12,8 +12,9 @@ from typing import Any
 from scanner.core.retry import Clock, Failure, RetryLedger, RetryPolicy
 
 # A small first batch plugs the first ports soon; larger ones share the loop's own work.
-# Each batch costs a pass over the queue, so it may take a quarter of a very long one.
 FIRST_BATCH, LARGE_BATCH = 8, 64
+# Each batch costs a pass over the whole queue, so behind this many they grow without limit.
+_LONG_QUEUE = 256
 # In a rebuild or a hard reboot a tap is away for up to 5 s, and must come back to its filters.
 KEEP_FILTERS = 6.0
 # A port that the server refuses looks like an outage of the server, and only an
@@ -52,6 +53,7 @@ Batch = dict[Any, Todo]  # the most urgent device first
 
 @dataclasses.dataclass
 class _Work:
+    device: Any
     todo: Todo
     place: float  # in the queue: the lowest goes first
     fresh: bool = False  # it has just come, and may skip the queue once
@@ -122,23 +124,24 @@ class Backlog:
     def take(self) -> Batch:
         """Return the next batch, which is empty if no device is ready."""
         now = self._clock()
-        ready = [(d, work) for d, work in self._work.items() if self._ready_at(work) <= now]
+        ready = [work for work in self._work.values() if self._ready_at(work) <= now]
+        fresh, queued = [w for w in ready if w.fresh], [w for w in ready if not w.fresh]
         if not ready:
             return {}
-        fresh_first = self._fresh_in_a_row < _MOST_FRESH_IN_A_ROW
-        ready.sort(key=lambda item: (item[1].fresh != fresh_first, item[1].place))
-        first, last = ready[0][1], ready[-1][1]
-        alike = [(device, work) for device, work in ready if work.kind == first.kind]
-        size = min(FIRST_BATCH if first.fresh or last.fresh else self._next_size, first.batch_limit)
-        skipped_the_queue = first.fresh and not last.fresh
-        self._fresh_in_a_row = self._fresh_in_a_row + 1 if skipped_the_queue else 0
+        is_queues_turn = queued and (not fresh or self._fresh_in_a_row >= _MOST_FRESH_IN_A_ROW)
+        line = sorted(queued if is_queues_turn else fresh, key=lambda work: work.place)
+        kind = line[0].kind
+        alike = [work for work in line if work.kind == kind]
+        size = min(FIRST_BATCH if fresh else self._next_size, line[0].batch_limit)
+        self._fresh_in_a_row = self._fresh_in_a_row + 1 if queued and not is_queues_turn else 0
         if len(alike) > size:
-            self._next_size = min(max(4 * size, FIRST_BATCH), max(LARGE_BATCH, len(alike) // 4))
+            largest = LARGE_BATCH if len(alike) <= _LONG_QUEUE else len(alike)
+            self._next_size = min(max(4 * size, FIRST_BATCH), largest)
         else:
             self._next_size = FIRST_BATCH
-        for _, work in alike:
+        for work in alike:
             work.fresh = False
-        return {device: self._due(work, now) for device, work in alike[:size]}
+        return {work.device: self._due(work, now) for work in alike[:size]}
 
     def take_filters(self) -> Batch:
         """Return, once, the devices in the queue that still lack their filters.
@@ -213,7 +216,7 @@ class Backlog:
 
     def _add(self, device: Any, todo: Todo, handicap: _Handicap) -> _Work:
         place = self._clock() + handicap
-        work = self._work.setdefault(device, _Work(todo, place))
+        work = self._work.setdefault(device, _Work(device, todo, place))
         work.todo |= todo
         work.may_filter_early |= device not in self.ledger.failures
         work.place = min(work.place, place)

@@ -169,7 +169,9 @@ class BatchRunner:
         filtered = set(batch) - _having(batch, Todo.FILTER)
 
         def set_missing_filters(new: set[Any], updated: set[Any]) -> Any:
-            return set_filters(set(new) - filtered, set(updated) - filtered)
+            result = set_filters(set(new) - filtered, set(updated) - filtered)
+            self._progress.filtered = {*new, *updated}
+            return result
 
         self._running = True
         try:

@@ -30,6 +30,7 @@ class Progress:
         self.current = current  # the devices of the scan before it
         self.began = clock()
         self.unsettled = {device for device, todo in batch.items() if todo != Todo.REMOVE_FILTERS}
+        self.filtered: set[Any] = set()
         self.failures: list[Failed] = []
         self.any_worked = False
         self.cut_short = False
@@ -51,7 +52,10 @@ class Progress:
         self._backlog.done(device, steps)
 
     def leave_for_later(self, devices: Iterable[Any]) -> None:
-        self.unsettled.difference_update(devices)
+        for device in self.unsettled.intersection(devices):
+            self.unsettled.remove(device)
+            if device in self.filtered:  # or a batch that often gives way would do little else
+                self._backlog.done(device, Todo.FILTER)
 
     def postpone(self, device: Any) -> None:
         """Leave a device that seems to be going, until a scan can tell."""

@@ -40,6 +40,12 @@ def test_batches_grow_through_a_burst_and_start_small_again(backlog):
         assert [len(work(backlog)) for _ in range(6)] == [8, 32, 64, 64, 32, 0]
 
 
+def test_a_very_long_queue_takes_few_batches(backlog):
+    scan(backlog, added=range(10_000))
+
+    assert [len(work(backlog)) for _ in range(7)] == [8, 32, 128, 512, 2048, 7272, 0]
+
+
 @pytest.mark.parametrize(
     "load",
     [{"known": None, "added": MANY}, {"known": MANY, "added": MANY}, {"updated": MANY}],

@@ -349,6 +349,15 @@ def test_a_very_long_batch_gives_a_security_group_change_its_turn(agent, clock):
     assert agent.times("filter", "a")[0] - since < 20
 
 
+def test_a_batch_that_gives_way_does_not_set_its_filters_again(agent, monkeypatch):
+    monkeypatch.setattr(agent.daemon._backlog, "take_filters", dict)
+    agent.hooks["plug"] = lambda device: device == "a" or agent.updated_devices.add("a")
+    agent.create(*names(40))
+    agent.run(100)
+
+    assert all(agent.steps(device) == SET_UP for device in names(40))
+
+
 def test_a_stop_ends_the_batch_after_the_current_device(agent):
     agent.hooks["plug"] = lambda _: agent.loop.stop()
     agent.create(*names(8))
