@@ -15,8 +15,9 @@ A device's life, from the scan that finds it to ACTIVE and back:
 6. When its link goes, it is reported down at once. (`unplugging`)
 7. When it has stayed away for some seconds, its filters and anti-spoofing go.
 
-So a rebuild takes one of two paths. If the tap is back within one scan, step 2 reports
-it down. If not, step 6 does, and its return cancels step 7 and starts again at step 3.
+So a rebuild takes one of two paths. If the tap is back before a scan sees it gone,
+step 2 reports it down. If not, step 6 does, and its return cancels step 7 and starts
+again at step 3.
 
 The loop does not wait for each report: `rpcs` keeps a few in flight. A device's next
 step follows when its own report is answered, and each step of the batch ends only
@@ -123,7 +124,7 @@ class BatchRunner:
     def report_replugged(self, info: Mapping[str, Any], stock: Stock) -> Mapping[str, Any]:
         """Step 2. It comes before the details, as only ACTIVE -> DOWN tells Nova of an unplug.
 
-        Return `info` without the devices that are still to be reported.
+        Return `info` without the devices whose down report failed or was put off.
         """
         replugged = getattr(info, "replugged", ())
         self._report_all_down(replugged, stock, is_back=True)

@@ -58,6 +58,7 @@ class LinkWatch:
         changes = scanner.scan_changes()
         self._needs_scan |= bool(changes.added or changes.updated or changes.removed)
         self._came |= changes.added
+        # The scan finds the re-created ones again, by their stamps.
         self._updated |= changes.updated - changes.replugged
         for device in changes.removed | changes.replugged:
             self._seen_up.discard(device)

@@ -92,7 +92,7 @@ class LinuxBridgeMixin(_Base):  # type: ignore[misc]
         """Leave the rules of a re-created tap as they are, where they are still right.
 
         Making them again would hang Neutron 21.0 with ebtables-nft. A port update or
-        a sync still makes them anew, which repairs any damage.
+        a sync of the same link still makes them anew, which repairs any damage.
         """
         new = self.__made_for(device, details)
         is_only_a_new_tap = old is not None and old.fields == new.fields and old.stamp != new.stamp

@@ -23,7 +23,7 @@ class UnpluggingSteps:
         self._clock = clock
 
     def report_down(self, progress: Progress, device: Any, stock: Stock, is_back: bool) -> None:
-        """Run the stock removal of one device, but for its filters."""
+        """Run the stock removal of one device, but keep its filters and anti-spoofing."""
         loop, what = self._loop, f"reporting device {printable(device)} down"
 
         def is_wanted() -> bool:
