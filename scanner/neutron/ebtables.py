@@ -64,6 +64,7 @@ class Ebtables:
         if commands:
             lines = ["*nat", *map(" ".join, commands), ""]
             _execute(["ebtables-nft-restore", "--noflush"], "\n".join(lines))
+            LOG.debug("Applied %d ebtables commands in one transaction", len(commands))
             self._refusals = 0
         return True
 

@@ -66,7 +66,8 @@ def test_the_switch_and_the_way_back(debian):
     stack.until(lambda: vm.name not in stack.run("ebtables-save"))
 
     # As the user neutron, under Debian's sudo and rootwrap rules.
-    assert "ebtables-nft-restore" in log(debian) and "in the stock way" not in log(debian)
+    assert "ebtables commands in one transaction" in log(debian)
+    assert "in the stock way" not in log(debian)
 
     # The word is left in the config on purpose: the stock agent must start all the same.
     debian.run(block(PAGE, "pip uninstall", "sh"))
