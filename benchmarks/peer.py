@@ -153,7 +153,7 @@ def ndb():
     threading.Event().wait()
 
 
-def udev():
+def udev_monitor():
     import pyudev
 
     def listing():
@@ -166,10 +166,37 @@ def udev():
     monitor.start()
     listing()
     ready(start, listing)
+    return monitor
+
+
+def report_udev(device):
+    if device is not None:  # None is another subsystem's event
+        names = [device.sys_name]
+        report(names * (device.action == "remove"), names * (device.action == "add"))
+
+
+def udev():
+    monitor = udev_monitor()
     while True:
-        if (device := monitor.poll()) is not None:  # None is another subsystem's event
-            names = [device.sys_name]
-            report(names * (device.action == "remove"), names * (device.action == "add"))
+        report_udev(monitor.poll())
+
+
+def udev_async():
+    """pyudev for a task, as `async for` is: its descriptor feeds a queue."""
+    import asyncio
+
+    async def follow():
+        monitor, queue = udev_monitor(), asyncio.Queue()
+
+        def read():
+            while (device := monitor.poll(0)) is not None:
+                queue.put_nowait(device)
+
+        asyncio.get_running_loop().add_reader(monitor.fileno(), read)
+        while True:
+            report_udev(await queue.get())
+
+    asyncio.run(follow())
 
 
 def ip_monitor():

@@ -28,6 +28,7 @@ PEERS = {**OURS, **PYTHON_PEERS, "ip_monitor": "ip monitor link", **WAKES}
 SIZES = 100, 1000, 10_000
 SAMPLES, REBUILDS, STORM = 200, 20, 500
 TURNS = 7
+LOOP_TARGETS = {"median": 1.25, "storm": 1}  # over pyudev
 START_LIMIT, REPORT_LIMIT = 30, 12
 NAN = float("nan")
 COLUMNS = {
@@ -162,11 +163,16 @@ def growth(results, ours):
 
 def loops(host, size):
     """These are too close for one run each on a noisy machine, so they take turns."""
-    names = "our_for", "udev", "our_async_for"
+    names = "our_for", "udev", "our_async_for", "udev_async"
     turns = [{name: figures(host, name, samples=50) for name in names} for _ in range(TURNS)]
-    for ours, (key, most) in itertools.product(names[::2], [("median", 1.25), ("storm", 1)]):
-        ratio = statistics.median(turn[ours][key] / turn["udev"][key] for turn in turns)
-        yield f"{OURS[ours]} at {size:,}: {COLUMNS[key][0]}", f"{ratio:.2f}", most, ratio <= most
+    pairs = [
+        ("our for loop", "our_for", "udev"),
+        ("our async for", "our_async_for", "udev"),
+        ("both under asyncio", "our_async_for", "udev_async"),
+    ]
+    for (title, ours, peer), (key, most) in itertools.product(pairs, LOOP_TARGETS.items()):
+        ratio = statistics.median(turn[ours][key] / turn[peer][key] for turn in turns)
+        yield f"{title} at {size:,}: {COLUMNS[key][0]}", f"{ratio:.2f}", most, ratio <= most
 
 
 def waking(results):
