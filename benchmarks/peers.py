@@ -166,8 +166,8 @@ def loops(host, size):
     names = "our_for", "udev", "our_async_for", "udev_async"
     turns = [{name: figures(host, name, samples=50) for name in names} for _ in range(TURNS)]
     pairs = [
-        ("our for loop", "our_for", "udev"),
-        ("our async for", "our_async_for", "udev"),
+        (OURS["our_for"], "our_for", "udev"),
+        (OURS["our_async_for"], "our_async_for", "udev"),
         ("both under asyncio", "our_async_for", "udev_async"),
     ]
     for (title, ours, peer), (key, most) in itertools.product(pairs, LOOP_TARGETS.items()):
