@@ -3,34 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
-import logging
-import os
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar, cast
 
 from scanner.core import scans
 from scanner.core.diff import DeviceInfo
-from scanner.core.errors import ClosedError, ConfigError, KernelError, ScannerError
+from scanner.core.errors import ClosedError, ConfigError
 from scanner.core.link import Link
 from scanner.core.scans import Changes
 from scanner.core.scope import Scope
-from scanner.core.text import describe
 from scanner.core.tracker import SteadyTracker, Tracker
+from scanner.netlink.feed import Feed, as_kernel_error
+from scanner.netlink.fork import FeedPerProcess
 from scanner.netlink.monitor import InMemory, LinkSource, Monitor, Stats
-from scanner.netlink.namespace import Netns
+from scanner.netlink.namespace import Netns, anchored
 from scanner.netlink.waker import Waker
-from scanner.wakeup import Deadline, wait_readable
-
-LOG = logging.getLogger(__name__)
+from scanner.wakeup import Deadline
 
 MAX_RECEIVE_BUFFER = 2**30 - 1  # the kernel doubles it into a C int
 _FOR_EVER = Deadline(None)
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_Scan = TypeVar("_Scan", DeviceInfo, Changes)
 
 
 def _up_to_date(method: _Method) -> _Method:
@@ -38,20 +34,7 @@ def _up_to_date(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def call(self: DeviceScanner, *args: Any, **kwargs: Any) -> Any:
-        self._follow_fork()
-        with self._lock:
-            if self._reading:  # the interrupted call would put old messages on top of new ones
-                raise ScannerError("a signal handler may call only mark_updated and close")
-            self._waker.enter()
-            try:
-                self._reading = True
-                self._require_open()
-                self._source.read()
-                return method(self, *args, **kwargs)
-            finally:
-                self._reading = False
-                self._waker.update()
-                self._waker.leave()
+        return self._feeds.own().read_then(lambda: method(self, *args, **kwargs))
 
     return cast(_Method, call)
 
@@ -71,6 +54,7 @@ class DeviceScanner:
     """
 
     _mac_tracker = Tracker
+    _ends_wait_loop_cleanly = True
 
     def __init__(
         self,
@@ -88,13 +72,12 @@ class DeviceScanner:
         _check_arguments(key, receive_buffer, extra_fields)
         self._by_mac = key == "mac"
         self._tracker = (self._mac_tracker if self._by_mac else Tracker)(key, extra_fields)
-        self._netns, self._receive_buffer, self._background = netns, receive_buffer, background
+        self._netns = netns if isinstance(netns, InMemory) else anchored(netns)
+        self._receive_buffer, self._background = receive_buffer, background
         self._stats = Stats(events=0, overflows=0, resyncs=0, interrupted_dumps=0)
         self._marks: set[str] = set()
-        self._fork_locks: dict[int, threading.RLock] = {}  # by pid
-        self._new_lock()
-        self._open()
-        self._start_reader()
+        self._in_wait_loop = self._scan_is_promised = False  # both follow a wait that was true
+        self._feeds = FeedPerProcess(self._open, self._stats, background)
 
     def __enter__(self) -> DeviceScanner:
         return self
@@ -104,46 +87,43 @@ class DeviceScanner:
 
     def __iter__(self) -> Iterator[Changes]:
         """Yield what is there, and then each change, until the scanner is closed."""
-        changes = self._changes_unless_closed(all_as_added=True)
-        while changes is not None:
-            yield changes
-            changes = self._next_changes()
+        return _Loop(self)
 
     def __aiter__(self) -> AsyncIterator[Changes]:
         """The same for `async for`. A task that is cancelled loses no change."""
-        return _AsyncChanges(self)
+        return _Loop(self)
 
     @property
     def stats(self) -> Stats:
         """Counters: `events`, `overflows`, `resyncs` and `interrupted_dumps`."""
         return self._stats
 
-    @_up_to_date
     def scan_devices(
         self, previous: Mapping[str, Any] | None = None, sync: bool = False
     ) -> DeviceInfo:
         """Return the changes since `previous`, up to the instant of this call."""
-        marks = self._marks.copy()  # a signal handler may add to them meanwhile
-        info = scans.whole(self._tracker, marks, previous, sync)
-        self._end_scan(marks)
-        return info
+        return self._scan(lambda: self._take_info(previous, sync))
 
     def scan_changes(self) -> Changes:
         """Return only the changes since the last scan. The cost does not grow with the host."""
-        return self._scan_changes(all_as_added=False)
+        return self._scan(self._take_changes)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Return True once the next scan has something to report.
 
-        Returns False at the timeout, or if the scanner is closed meanwhile.
+        Returns False at the timeout, or if the scanner is closed meanwhile. A close that
+        follows a True lets one more scan through, and then makes the next wait return False.
         """
         deadline = Deadline(timeout)
-        self._require_open()
+        if not self._in_wait_loop:
+            self._feeds.last.require_open()
+        self._in_wait_loop = self._scan_is_promised = False
         with contextlib.suppress(ClosedError):
             while not self._has_changes_now():
                 if deadline.left() == 0:
                     return False
-                self._sleep(deadline)
+                self._feeds.own().sleep(deadline)
+            self._in_wait_loop = self._scan_is_promised = self._ends_wait_loop_cleanly
             return True
         return False
 
@@ -152,24 +132,18 @@ class DeviceScanner:
 
         It may be readable for a link out of scope too; `wait(0)` or a scan quiets it.
         """
-        self._follow_fork()
-        with self._lock:
-            self._require_open()
-            try:
-                return self._waker.fileno()
-            except OSError as error:
-                raise _as_kernel_error(error) from None
+        return self._feeds.own().fileno()
 
     def mark_updated(self, *devices: str) -> None:
         """Put those of `devices` that exist in the next scan's `updated`."""
         for device in devices:
             if not isinstance(device, str):
                 raise TypeError(f"a device is a string, not {device!r}; unpack several with *")
-        self._follow_fork()
-        with self._lock:
-            self._require_open()
+        feed = self._feeds.own()
+        with feed.lock:
+            feed.require_open()
             self._marks.update(map(self._normalize, devices))
-            self._waker.update()
+            feed.waker.update()
 
     @_up_to_date
     def get_all_devices(self) -> set[str]:
@@ -182,98 +156,45 @@ class DeviceScanner:
 
     def is_stale(self) -> bool:
         """Tell whether `netns` was deleted or made again. This scanner stays on the old one."""
-        return self._source.is_stale()
+        return self._feeds.last.source.is_stale()
 
     def close(self) -> None:
         """End every wait and loop, and free the sockets. Closing twice is harmless."""
-        if self._waker.pid != os.getpid():
-            self._waker.hand_over(None)
-            return
-        with self._lock:
-            if self._waker.closed:
-                return
-            self._waker.enter()
-            self._waker.close()
-            self._waker.leave()
-        if self._reader is not None:
-            # A signal handler may hold its lock, or run in eventlet's hub, which cannot wait.
-            with contextlib.suppress(AssertionError, RuntimeError):
-                self._reader.join(timeout=1)
+        self._feeds.close()
 
-    def _open(self) -> None:
-        """Open the descriptors, which cannot be shared with another process."""
+    def _open(self) -> Feed:
         tracker, scope, stats, netns = self._tracker, self._scope, self._stats, self._netns
         try:
             with contextlib.ExitStack() as undo:
                 if isinstance(netns, InMemory):
-                    self._source: LinkSource = netns.open_source(tracker, scope, stats)
+                    source: LinkSource = netns.open_source(tracker, scope, stats)
                 else:
-                    self._source = Monitor(tracker, scope, stats, netns, self._receive_buffer)
-                for sock in self._source.sockets:
+                    source = Monitor(tracker, scope, stats, netns, self._receive_buffer)
+                for sock in source.sockets:
                     undo.callback(sock.close)
-                self._waker = Waker(self._source, self._has_changes, self._background)
+                waker = Waker(source, self._has_changes, self._background)
                 undo.pop_all()
         except OSError as error:
-            raise _as_kernel_error(error) from None
+            raise as_kernel_error(error) from None
+        return Feed(source, waker)
 
-    def _new_lock(self) -> None:
-        self._lock = threading.RLock()  # re-entrant, so that a signal handler may mark or close
-        self._reading = False
-        self._reader: threading.Thread | None = None
-
-    def _start_reader(self) -> None:
-        if self._background:
-            self._waker.enter()
-            self._reader = threading.Thread(target=self._read, name="l2-scanner", daemon=True)
-            self._reader.start()
-
-    def _follow_fork(self) -> None:
-        """In a forked child, stop sharing the parent's sockets. The new ones start with a dump."""
-        if self._waker.pid == os.getpid():
-            return
-        with self._fork_locks.setdefault(os.getpid(), threading.RLock()):
-            inherited = self._waker
-            if inherited.pid == os.getpid():  # another thread was first
-                return
-            self._require_open()
-            self._new_lock()
-            with self._lock:
-                try:
-                    if self.is_stale():
-                        raise ScannerError("the scanner's namespace has lost its name")
-                    self._open()
-                except ScannerError:
-                    # A daemon may have dropped the right to enter the namespace.
-                    if not (inherited.owner_has_ended() and inherited.is_intact()):
-                        raise
-                    inherited.adopt()
-                else:
-                    self._stats.resyncs += 1
-                    inherited.hand_over(self._waker)
-                self._start_reader()
-
-    def _before_sleep(self) -> Waker:
-        """Keep the descriptors open and true, without the lock, until `_after_sleep`."""
-        self._follow_fork()
-        with self._lock:
-            self._waker.enter(to_sleep=True)
-            self._waker.update()
-            return self._waker
-
-    def _after_sleep(self, waker: Waker) -> None:
-        with self._lock:
-            waker.leave(to_sleep=True)
-
-    def _sleep(self, deadline: Deadline) -> None:
-        waker = self._before_sleep()
+    def _scan(self, take: Callable[[], _Scan]) -> _Scan:
+        is_promised, self._scan_is_promised = self._scan_is_promised, False
         try:
-            self._require_open()  # only now: from here on a close leaves the descriptors open
-            waker.sleep(deadline)
-        finally:
-            self._after_sleep(waker)
+            return self._feeds.own().read_then(take)
+        except ClosedError:
+            if not is_promised:
+                raise
+        with self._feeds.last.lock:
+            return take()
 
-    @_up_to_date
-    def _scan_changes(self, all_as_added: bool) -> Changes:
+    def _take_info(self, previous: Mapping[str, Any] | None, sync: bool) -> DeviceInfo:
+        marks = self._marks.copy()  # a signal handler may add to them meanwhile
+        info = scans.whole(self._tracker, marks, previous, sync)
+        self._end_scan(marks)
+        return info
+
+    def _take_changes(self, all_as_added: bool = False) -> Changes:
         marks = self._marks.copy()
         changes = scans.changes(self._tracker, marks, all_as_added)
         self._end_scan(marks)
@@ -291,44 +212,11 @@ class DeviceScanner:
         self._marks -= marks
         self._tracker.mark_scanned()
 
-    def _changes_unless_closed(self, all_as_added: bool) -> Changes | None:
-        try:
-            return self._scan_changes(all_as_added)
-        except ClosedError:
-            return None
-
-    def _next_changes(self) -> Changes | None:
-        try:
-            while True:
-                self._sleep(_FOR_EVER)
-                if changes := self.scan_changes():
-                    return changes
-        except ClosedError:
-            return None
-
     def _has_changes(self) -> bool:
         return self._tracker.has_changes() or not self._tracker.current.isdisjoint(self._marks)
 
     def _normalize(self, device: str) -> str:
         return device.lower() if self._by_mac else device
-
-    def _require_open(self) -> None:
-        if self._waker.closed:
-            raise ClosedError("the scanner is closed")
-
-    def _read(self) -> None:
-        """The background thread."""
-        waker, messages = self._waker, self._source.sockets[0].fileno()
-        while not waker.closed:
-            wait_readable([messages], None)
-            try:
-                self._has_changes_now()
-            except Exception:
-                if not waker.closed:
-                    LOG.exception("Cannot read link changes; trying again")
-                    time.sleep(0.5)
-        with self._lock:
-            waker.leave()
 
 
 class LoopScanner(DeviceScanner):
@@ -336,6 +224,7 @@ class LoopScanner(DeviceScanner):
 
     # A stray link with a running port's MAC must not unplug that port.
     _mac_tracker = SteadyTracker
+    _ends_wait_loop_cleanly = False  # our loops learn of a close from the error
 
     def settle(self, quiet: float, longest: float) -> None:
         """Let a burst of changes end, so that its many messages make one scan."""
@@ -354,56 +243,44 @@ class LoopScanner(DeviceScanner):
         return self._scope.takes_name(name.encode())
 
 
-class _AsyncChanges:
-    """Not a generator, since one cancelled step would end that for good."""
+class _Loop:
+    """For `for` and `async for`. A generator would end for good at one interrupted step."""
 
     def __init__(self, scanner: DeviceScanner) -> None:
         self._scanner = scanner
         self._started = False
 
-    def __aiter__(self) -> _AsyncChanges:
+    def __iter__(self) -> _Loop:
         return self
+
+    def __aiter__(self) -> _Loop:
+        return self
+
+    def __next__(self) -> Changes:
+        with contextlib.suppress(ClosedError):
+            while True:
+                if self._started:
+                    self._scanner._feeds.own().sleep(_FOR_EVER)
+                if (changes := self._scan()) is not None:
+                    return changes
+        raise StopIteration
 
     async def __anext__(self) -> Changes:
         # Nothing is awaited between a scan and its return, so a cancellation cannot lose it.
-        try:
-            if not self._started:
-                self._started = True
-                return self._scanner._scan_changes(all_as_added=True)
+        with contextlib.suppress(ClosedError):
             while True:
-                await self._sleep()
-                if changes := self._scanner.scan_changes():
+                if self._started:
+                    await self._scanner._feeds.own().sleep_in_task()
+                if (changes := self._scan()) is not None:
                     return changes
-        except ClosedError:
-            raise StopAsyncIteration from None
+        raise StopAsyncIteration
 
-    async def _sleep(self) -> None:
-        import asyncio  # here, as it is slow to load and its caller has loaded it
-
-        loop = asyncio.get_running_loop()
-        ready = loop.create_future()
-
-        def on_readable() -> None:
-            if not ready.done():
-                ready.set_result(None)
-
-        waker = self._scanner._before_sleep()
-        try:
-            fd = self._scanner.fileno()
-            loop.add_reader(fd, on_readable)
-            try:
-                await ready
-            finally:
-                loop.remove_reader(fd)
-        finally:
-            self._scanner._after_sleep(waker)
-
-
-def _as_kernel_error(error: OSError) -> ScannerError:
-    if isinstance(error, ScannerError):
-        return error
-    hint = "; each takes up to four, so raise `ulimit -n`" if error.errno == errno.EMFILE else ""
-    return KernelError(error.errno, f"cannot open a scanner: {describe(error)}{hint}")
+    def _scan(self) -> Changes | None:
+        """Return the next scan, unless it is not the first and is empty."""
+        scanner, is_first = self._scanner, not self._started
+        changes = scanner._feeds.own().read_then(lambda: scanner._take_changes(is_first))
+        self._started = True
+        return changes if changes or is_first else None
 
 
 def _check_arguments(key: str, receive_buffer: int | None, also_report: list[Any]) -> None:

@@ -17,7 +17,8 @@ __all__ = ["HotplugReconciler", "Progress"]
 
 LOG = logging.getLogger(__name__)
 
-_READING = "found"  # the ledger's key for reading the MACs
+Job = tuple[str, str]  # "attach" or "detach", and a MAC
+_READ = "read", "found"  # reading the MACs is retried like a job
 
 
 class Progress(NamedTuple):
@@ -62,9 +63,9 @@ class HotplugReconciler:
         self._poll_interval = check_seconds("poll_interval", poll_interval, 0.001)
         self._clock = clock
         policy = RetryPolicy(max_attempts, retry_delay, cooldown)
-        self._ledger: RetryLedger[tuple[str, str]] = RetryLedger(policy, clock)
-        self._under_way: dict[tuple[str, str], float] = {}  # job -> deadline
-        self._must_last_until: dict[tuple[str, str], float] = {}  # done, but it may not last
+        self._ledger: RetryLedger[Job] = RetryLedger(policy, clock)
+        self._under_way: dict[Job, float] = {}  # job -> deadline
+        self._must_last_until: dict[Job, float] = {}  # done, but it may not last
         self._last_found: set[str] = set()
 
     def reconcile(self, expected: Iterable[str]) -> Progress:
@@ -77,16 +78,13 @@ class HotplugReconciler:
         jobs = self._jobs(wanted)
         # A call that is no longer wanted may still take effect, and need undoing.
         waits = [self._wait_for(job) for job in {*jobs, *self._under_way}]
-        if (_READING, _READING) in self._ledger.failures:
-            waits = [self._ledger.wait_for((_READING, _READING))]
+        if _READ in self._ledger.failures:
+            waits = [self._ledger.wait_for(_READ)]
+        parked = self._ledger.parked().items()
         return Progress(
             missing=wanted - self._last_found,
             extra=self._last_found - wanted,
-            failed={
-                j[1]: why
-                for j, why in self._ledger.parked().items()
-                if j not in self._must_last_until
-            },
+            failed={job[1]: why for job, why in parked if job not in self._must_last_until},
             next_in=min(waits, default=None),
         )
 
@@ -95,42 +93,45 @@ class HotplugReconciler:
         self._ledger.expedite()
 
     def _read(self) -> bool:
-        job = _READING, _READING
-        if self._ledger.wait_for(job):
+        if self._ledger.wait_for(_READ):
             return False
         try:
             # A tunnel's address is no MAC, and nobody can hot-plug it.
             self._last_found = {mac for mac in map(_mac, self._found()) if mac}
         except Exception as error:
-            self._fail(job, describe(error))
+            self._fail(_READ, describe(error))
             return False
-        self._ledger.forget(job)
+        self._ledger.forget(_READ)
         return True
 
-    def _jobs(self, wanted: set[str]) -> list[tuple[str, str]]:
-        """Return what is left to do, and forget what is done or no longer wanted."""
+    def _jobs(self, wanted: set[str]) -> list[Job]:
+        """Return what is left to do, having brought the record of earlier jobs up to date."""
+        for job in {*self._ledger.failures, *self._under_way, *self._must_last_until} - {_READ}:
+            self._review(job, wanted)
         # Detaching comes first, as it may free the slot that an attach needs.
         jobs = [("detach", mac) for mac in sorted(self._last_found - wanted)]
-        jobs += [("attach", mac) for mac in sorted(wanted - self._last_found)]
-        now = self._clock()
-        for job in {*self._ledger.failures, *self._under_way, *self._must_last_until}:
-            verb, mac = job
-            if job in jobs:
-                if self._must_last_until.pop(job, now) > now:
-                    self._fail(job, "the device " + ("went" if verb == "attach" else "came back"))
-            elif verb != _READING:
-                done = (mac in self._last_found) == (verb == "attach")
-                if (done or self._under_way.get(job, now) <= now) and job in self._under_way:
-                    del self._under_way[job]
-                    self._must_last_until[job] = now + self._appear_timeout
-                if (mac in wanted) != (verb == "attach") or self._must_last_until.get(
-                    job, now
-                ) <= now:
-                    self._must_last_until.pop(job, None)
-                    self._ledger.forget(job)
-        return jobs
+        return jobs + [("attach", mac) for mac in sorted(wanted - self._last_found)]
 
-    def _advance(self, job: tuple[str, str]) -> bool:
+    def _review(self, job: Job, wanted: set[str]) -> None:
+        """Fail a job whose effect did not last, and forget one that has lasted or is unwanted."""
+        verb, mac = job
+        attaches, now = verb == "attach", self._clock()
+        is_wanted = (mac in wanted) == attaches
+        is_done = (mac in self._last_found) == attaches
+
+        if is_wanted and not is_done:
+            if self._must_last_until.pop(job, now) > now:
+                self._fail(job, "the device went" if attaches else "the device came back")
+            return
+        if job in self._under_way and (is_done or self._under_way[job] <= now):
+            del self._under_way[job]
+            self._must_last_until[job] = now + self._appear_timeout
+        has_lasted = self._must_last_until.get(job, now) <= now
+        if has_lasted or not is_wanted:
+            self._must_last_until.pop(job, None)
+            self._ledger.forget(job)
+
+    def _advance(self, job: Job) -> bool:
         """Tell whether a call was made for `job` and returned."""
         verb, mac = job
         if job in self._under_way:
@@ -149,14 +150,14 @@ class HotplugReconciler:
         self._under_way[job] = self._clock() + self._appear_timeout
         return True
 
-    def _wait_for(self, job: tuple[str, str]) -> float:
+    def _wait_for(self, job: Job) -> float:
         if job in self._under_way:
             return max(0.0, min(self._under_way[job] - self._clock(), self._poll_interval))
         return self._ledger.wait_for(job)
 
-    def _fail(self, job: tuple[str, str], error: str) -> None:
+    def _fail(self, job: Job, error: str) -> None:
         if self._ledger.fail(job, error):
-            what = "read the MACs" if job[0] == _READING else " ".join(job)
+            what = "read the MACs" if job == _READ else " ".join(job)
             LOG.error("Cannot %s; next in %g s: %s", what, self._ledger.policy.cooldown, error)
 
 

@@ -7,16 +7,18 @@ import errno
 import threading
 from typing import Any
 
+from scanner.core import linkrules
 from scanner.core.errors import ConfigError, KernelError
-from scanner.core.link import MAX_NAME_BYTES, Link, name_to_bytes
+from scanner.core.link import Link, name_to_bytes
 from scanner.core.scope import Scope
 from scanner.core.tracker import Tracker
 from scanner.netlink.monitor import Stats
-from scanner.wakeup import WakeupFd
+from scanner.wakeup import Descriptor, WakeupFd
 
 __all__ = ["FakeNamespace"]
 
 _FIELDS = ("name", "mac", "master", "mtu", "up", "carrier")
+_DEFAULT_MTU = 1500
 
 
 class FakeNamespace:
@@ -28,6 +30,7 @@ class FakeNamespace:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._links: dict[str, Link] = {}
+        self._asked_for: dict[int, dict[str, Any]] = {}  # the fields that `set` gave each ifindex
         self._last_ifindex = 1  # loopback's
         self._macs_made = 0
         self._sources: list[_Source] = []
@@ -38,41 +41,51 @@ class FakeNamespace:
         """Make a link. It is down, and gets the next free ifindex unless one is given."""
         with self._lock:
             self._check_new_name(name)
-            used = {1, *(link.ifindex for link in self._links.values())}
+            linkrules.check_kind(kind)
+            if mac:
+                linkrules.check_mac(mac, kind)
+            if ifindex:
+                linkrules.check_ifindex(ifindex)
+            used = {1, *self._asked_for}
             if ifindex in used:
                 raise KernelError(errno.EEXIST, f"ifindex {ifindex} is in use")
             while not ifindex or ifindex in used:
                 ifindex = self._last_ifindex = self._last_ifindex + 1
+            self._asked_for[ifindex] = {"mac": mac} if mac else {}
             self._macs_made += 1
             mac = mac or (b"\x02" + self._macs_made.to_bytes(5, "big")).hex(":")
-            return self._store(Link(name, ifindex, mac.lower(), kind, None, 1500, False))
+            return self._store(Link(name, ifindex, mac.lower(), kind, None, _DEFAULT_MTU, False))
 
     def set(self, name: str, /, **fields: Any) -> Link:
         """Change a link's `name`, `mac`, `master`, `mtu`, `up` or `carrier`.
 
         `master` is a bridge's name or ifindex, or None. A link that is down has no carrier.
         """
-        if unknown := fields.keys() - _FIELDS:
-            raise ConfigError(f"cannot set {min(unknown)}; the fields are {', '.join(_FIELDS)}")
         with self._lock:
-            link = self._find(name)._replace(**fields)
-            master = fields.get("master", link.master)
-            if isinstance(master, str):
-                master = self._find(master).ifindex
-            if link.name != name:
-                self._check_new_name(link.name)
-                del self._links[name]
-            mac, carrier = link.mac and link.mac.lower(), link.carrier and link.up
-            return self._store(link._replace(mac=mac, master=master or None, carrier=carrier))
+            old = self._find(name)
+            link = self._checked(old, fields)
+            if link.mtu == old.mtu:  # the kernel passes over such a request
+                fields.pop("mtu", None)
+            asked_for = self._asked_for[link.ifindex]
+            asked_for.update(fields)
+            if old.master and link.master != old.master:
+                self._store(old._replace(master=None))
+                self._follow_ports(old.master, "mtu", "mac")
+            del self._links[name]
+            link = self._store(link._replace(carrier=link.up and asked_for.get("carrier")))
+            if link.master != old.master or "mac" in fields or "mtu" in fields:
+                self._follow_ports(link.master, "mac", "mtu")
+            return link
 
     def delete(self, name: str) -> None:
-        """Delete a link. As in the kernel, it first goes down and leaves its bridge."""
+        """Delete a link. As in the kernel, it is last seen down, and still on its bridge."""
         with self._lock:
-            ifindex = self.set(name, up=False, master=None).ifindex
-            for port in [link for link in self._links.values() if link.master == ifindex]:
-                self.set(port.name, master=None)
-            del self._links[name]
-            self._send(ifindex, None)
+            for port in self._ports_of(self._find(name).ifindex):
+                self._store(port._replace(master=None))
+            link = self.set(name, up=False)
+            del self._links[name], self._asked_for[link.ifindex]
+            self._follow_ports(link.master, "mtu", "mac")
+            self._send(link.ifindex, None)
 
     def overflow(self) -> None:
         """Fill every scanner's buffer, so that changes are lost from now until it next reads."""
@@ -87,17 +100,61 @@ class FakeNamespace:
             self._sources.append(_Source(self, tracker, scope, stats))
             return self._sources[-1]
 
-    def _find(self, name: str) -> Link:
-        if name not in self._links:
-            raise KernelError(errno.ENODEV, f"no link is called {name!r}")
-        return self._links[name]
+    def _find(self, which: str | int) -> Link:
+        """Return the link of that name or ifindex."""
+        if isinstance(which, str):
+            found = self._links.get(which)
+        else:
+            found = next((link for link in self._links.values() if link.ifindex == which), None)
+        if found is None:
+            raise KernelError(errno.ENODEV, f"no link is called {which!r}")
+        return found
+
+    def _ports_of(self, ifindex: int) -> list[Link]:
+        return [link for link in self._links.values() if link.master == ifindex]
 
     def _check_new_name(self, name: str) -> None:
-        if name in self._links:
+        linkrules.check_name(name)
+        if name in self._links or name == "lo":
             raise KernelError(errno.EEXIST, f"a link is called {name!r} already")
-        too_long = len(name_to_bytes(name)) > MAX_NAME_BYTES
-        if too_long or name in ("", ".", "..") or not set(name).isdisjoint("/: \t\n\r\f\v\0"):
-            raise KernelError(errno.EINVAL, f"no link can be called {name!r}")
+
+    def _checked(self, old: Link, fields: dict[str, Any]) -> Link:
+        """Return `old` with `fields`, if the kernel could have such a link."""
+        if unknown := fields.keys() - _FIELDS:
+            raise ConfigError(f"cannot set {min(unknown)}; the fields are {', '.join(_FIELDS)}")
+        for flag in ("up", "carrier"):
+            if fields.get(flag, False) not in (True, False):
+                raise ConfigError(f"{flag} must be True or False, not {fields[flag]!r}")
+        link = old._replace(**fields)
+        if link.name != old.name:
+            self._check_new_name(link.name)
+        if "mac" in fields:
+            linkrules.check_mac(link.mac, link.kind)
+        if "mtu" in fields:
+            linkrules.check_mtu(link.mtu, link.kind)
+        if not isinstance(link.master, (str, int, type(None))):
+            raise ConfigError(f"master must be a name, an ifindex or None, not {link.master!r}")
+        master = self._find(link.master) if link.master else None
+        if master and master.ifindex != old.master:
+            linkrules.check_master(old, master, len(self._ports_of(master.ifindex)))
+        mac = link.mac and link.mac.lower()
+        return link._replace(mac=mac, master=master and master.ifindex, up=bool(link.up))
+
+    def _follow_ports(self, master: int | None, *fields: str) -> None:
+        """Give a bridge the lowest MAC and MTU of its ports, unless it was given its own.
+
+        `fields` are in the order of the kernel's messages, which a scan by MAC can tell.
+        """
+        if master is None or (bridge := self._find(master)).kind != "bridge":
+            return
+        ports = self._ports_of(master)
+        lowest = {
+            "mtu": min((port.mtu for port in ports), default=_DEFAULT_MTU),
+            "mac": min((port.mac for port in ports if port.mac), default=linkrules.NO_MAC),
+        }
+        for field in fields:
+            if field not in self._asked_for[master] and getattr(bridge, field) != lowest[field]:
+                bridge = self._store(bridge._replace(**{field: lowest[field]}))
 
     def _store(self, link: Link) -> Link:
         self._links[link.name] = link
@@ -119,7 +176,7 @@ class _Source:
         self.messages: collections.deque[tuple[int, Link | None]] = collections.deque()
         self.needs_dump = False
         self._readable = WakeupFd()
-        self.sockets = [self._readable.socket]
+        self.sockets: list[Descriptor] = [self._readable]
         self._namespace = namespace
         self._tracker = tracker
         self._scope = scope

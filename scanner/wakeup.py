@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import _socket
-import contextlib
 import importlib
+import io
+import os
 import select
 import sys
 import time
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 _LONGEST_SLEEP = 86400.0  # poll() takes a C int of milliseconds
 
@@ -47,6 +48,14 @@ class Deadline:
         return max(0.0, min(self._end - time.monotonic(), 1e9))
 
 
+class Descriptor(Protocol):
+    """What owns one descriptor: a socket, or a `WakeupFd`."""
+
+    def fileno(self) -> int: ...
+    def detach(self) -> int: ...
+    def close(self) -> None: ...
+
+
 class WakeupFd:
     """Like `threading.Event`, but a descriptor: it is readable from `set` until `clear`.
 
@@ -54,24 +63,39 @@ class WakeupFd:
     """
 
     def __init__(self) -> None:
-        # A socket that is connected to itself takes one descriptor, where a pipe takes
-        # two. Eventlet leaves _socket alone, so these calls never yield.
-        self.socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
-        self.socket.setblocking(False)
-        self.socket.bind("")
-        self.socket.connect(self.socket.getsockname())
+        # SELinux lets Neutron's agent open its own pipes, but not send itself a datagram.
+        # Opened again for both reading and writing, a pipe takes only one descriptor.
+        ends = os.pipe()
+        try:
+            fd = os.open(f"/proc/self/fd/{ends[0]}", os.O_RDWR | os.O_NONBLOCK)
+        finally:
+            for end in ends:
+                os.close(end)
+        # Eventlet leaves FileIO alone, so its calls never yield.
+        pipe = io.FileIO(fd, "r+", closefd=False)
+        self._pipe: io.FileIO | None = pipe
+        # The descriptor goes with the last reference, so that a `set` that meets
+        # a `close` cannot write to a number that has been reused.
+        self._closer = weakref.finalize(pipe, os.close, fd)
+        self._closer.atexit = False
 
     def fileno(self) -> int:
-        return self.socket.fileno()
+        return pipe.fileno() if (pipe := self._pipe) else -1
 
     def set(self) -> None:
-        with contextlib.suppress(OSError):  # already set, or closed
-            self.socket.send(b"\0")
+        if pipe := self._pipe:
+            pipe.write(b"\0")  # to a full pipe it writes nothing
 
     def clear(self) -> None:
-        with contextlib.suppress(OSError):  # empty now, or closed
-            while True:
-                self.socket.recv(1)
+        if pipe := self._pipe:
+            pipe.readall()
+
+    def detach(self) -> int:
+        """Like `close`, but leave the descriptor to the caller."""
+        fd = self.fileno()
+        self._closer.detach()
+        self.close()
+        return fd
 
     def close(self) -> None:
-        self.socket.close()
+        self._pipe = None

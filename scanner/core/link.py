@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 MAX_NAME_BYTES = 15
+MAX_BRIDGE_PORTS = 1023
 
 
 class _LinkFields(NamedTuple):

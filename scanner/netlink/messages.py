@@ -19,7 +19,7 @@ from scanner.core.scope import Scope
 Update = tuple[int, Optional[Link]]  # an ifindex, and None if gone or out of scope
 
 # From <linux/netlink.h>, <linux/rtnetlink.h> and <linux/if.h>.
-NLMSG_NOOP, NLMSG_ERROR, NLMSG_DONE = 1, 2, 3
+NLMSG_ERROR, NLMSG_DONE = 2, 3
 RTM_NEWLINK, RTM_DELLINK, RTM_GETLINK, RTM_SETLINK = 16, 17, 18, 19
 NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP_INTR, NLM_F_DUMP = 0x1, 0x4, 0x10, 0x300
 NLM_F_EXCL, NLM_F_CREATE = 0x200, 0x400

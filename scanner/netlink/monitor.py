@@ -16,8 +16,9 @@ from scanner.core.text import describe
 from scanner.core.tracker import Tracker
 from scanner.netlink import messages, namespace
 from scanner.netlink.channel import DATAGRAM_BYTES, Channel, open_socket
-from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLMSG_NOOP, RTM_GETLINK
+from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, RTM_GETLINK
 from scanner.netlink.namespace import Netns
+from scanner.wakeup import Descriptor
 
 LOG = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class LinkSource(Protocol):
     """What feeds a scanner's tracker: a `Monitor`, or its twin in `scanner.testing`."""
 
     needs_dump: bool  # messages were lost, and no dump has made up for it
-    sockets: list[_socket.socket]  # for its owner to close; the first is readable with messages
+    sockets: list[Descriptor]  # for its owner to close; the first is readable with messages
 
     def read(self) -> None:
         """Give the tracker every change whose system call has returned. Never waits."""
@@ -85,7 +86,7 @@ class Monitor:
             self._socket.bind((0, _RTMGRP_LINK))
             self._dump()
             undo.pop_all()
-        self.sockets = [self._socket, self._channel.socket]
+        self.sockets: list[Descriptor] = [self._socket, self._channel.socket]
 
     def read(self) -> None:
         # It stays set if an exception cuts this short.
@@ -100,8 +101,9 @@ class Monitor:
             self.needs_dump = False
 
     def make_readable(self) -> None:
+        # The kernel answers this with an error. SELinux may deny the plainer NLMSG_NOOP.
         with contextlib.suppress(OSError):
-            self._socket.send(messages.frame(NLMSG_NOOP, NLM_F_ACK, 0, b""))  # the kernel answers
+            self._socket.send(messages.frame(RTM_GETLINK, 0, 0, messages.link_request(0)))
 
     def is_stale(self) -> bool:
         if self._netns is None or self._identity is None:

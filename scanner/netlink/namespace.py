@@ -40,6 +40,13 @@ def path_of(netns: str | os.PathLike[str]) -> str:
     return name if "/" in name else f"/var/run/netns/{name}"
 
 
+def anchored(netns: Netns) -> Netns:
+    """Return `netns` in a form that a later change of directory leaves alone."""
+    if netns is None or os.path.isabs(path_of(netns)):
+        return netns
+    return os.path.join(os.getcwd(), netns)
+
+
 def inside(netns: Netns, action: Callable[[], T]) -> T:
     """Run `action` in a namespace given by name or path; None is the caller's."""
     require_linux()

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from scanner.netlink.monitor import LinkSource
-from scanner.wakeup import Deadline, WakeupFd, unpatched, wait_readable
-
-# Objects whose descriptor is now somebody else's, and which would close it when collected.
-_NEVER_CLOSED: list[object] = []
+from scanner.wakeup import Deadline, Descriptor, WakeupFd, unpatched, wait_readable
 
 
 class Waker:
-    """Owns a scanner's descriptors, in one process. The scanner's lock guards all but `sleep`.
+    """Owns a scanner's descriptors, in one process. The feed's lock guards all but `sleep`.
 
     A sleeper wakes when the source has messages. But another thread may have read
     those already, so a second descriptor is kept readable while changes wait in
@@ -27,7 +23,6 @@ class Waker:
         self, source: LinkSource, has_changes: Callable[[], bool], has_reader: bool
     ) -> None:
         """`has_reader` says that a thread of the scanner's own waits on the source."""
-        self.pid = os.getpid()
         self.closed = False
         self._source = source
         self._has_changes = has_changes
@@ -36,12 +31,11 @@ class Waker:
         self._one_sleeper = threading.Lock()  # eventlet allows one waiter on a descriptor
         self._changes_fd = WakeupFd()
         self._changes_fd_is_set = False
-        self._epoll: Any = None
+        self.epoll: Any = None
         self._fds = [self._changes_fd.fileno()]
         if not has_reader:
             self._fds.append(source.sockets[0].fileno())
-        sockets = [*source.sockets, self._changes_fd.socket]
-        self._inodes = {sock: _inode(sock.fileno()) for sock in sockets}
+        self.descriptors: list[Descriptor] = [*source.sockets, self._changes_fd]
 
     def enter(self, to_sleep: bool = False) -> None:
         self._calls += 1
@@ -53,7 +47,7 @@ class Waker:
         if self.closed and self._calls:
             self._source.make_readable()  # for the reader thread
         elif self.closed:
-            for resource in (*self._inodes, self._epoll):
+            for resource in (*self.descriptors, self.epoll):
                 if resource is not None:
                     resource.close()
 
@@ -80,67 +74,24 @@ class Waker:
 
     def fileno(self) -> int:
         """Return one descriptor that stands for both."""
-        if self._epoll is None:
-            self._epoll = unpatched("select").epoll()
-            self._register_with(self._epoll)
+        if self.epoll is None:
+            self.epoll = unpatched("select").epoll()
+            self.register_with(self.epoll)
             self._sleepers += 1
             self.update()
-        return int(self._epoll.fileno())
+        return int(self.epoll.fileno())
 
     def close(self) -> None:
         """Wake every sleeper. The last of them to leave frees the descriptors."""
         self.closed = True
         self.update()
 
-    def owner_has_ended(self) -> bool:
-        """In a forked child: tell whether the parent has left, as a daemon's does."""
-        try:
-            with open(f"/proc/{self.pid}/stat") as file:
-                return file.read().rpartition(")")[2].split()[0] == "Z"
-        except OSError:
-            return True
-
-    def is_intact(self) -> bool:
-        """In a forked child: a daemon may have closed all descriptors, and reused the numbers."""
-        return all(_inode(sock.fileno()) == inode for sock, inode in self._inodes.items())
-
-    def adopt(self) -> None:
+    def forget_callers(self) -> None:
         """In a forked child: go on with the parent's descriptors, but without its threads."""
         self._one_sleeper = threading.Lock()
-        self._calls, self._sleepers = 0, int(self._epoll is not None)
-        self.pid = os.getpid()
+        self._calls, self._sleepers = 0, int(self.epoll is not None)
 
-    def hand_over(self, successor: Waker | None) -> None:
-        """In a forked child: let go of the parent's descriptors, without disturbing the parent."""
-        self.closed = True
-        epoll, self._epoll = self._epoll, None
-        if epoll is not None and not self.is_intact():
-            _NEVER_CLOSED.append(epoll)
-        elif epoll is not None and successor is not None:
-            successor._take_epoll(epoll, is_shared=not self.owner_has_ended())
-        for sock, inode in self._inodes.items():
-            fd = sock.detach()
-            if _inode(fd) == inode:
-                os.close(fd)
-
-    def _take_epoll(self, epoll: Any, is_shared: bool) -> None:
-        """Keep the descriptor that `fileno` gave before the fork working."""
-        self.fileno()
-        if is_shared:  # only its number, or parent and child would wake each other
-            os.dup2(self._epoll.fileno(), epoll.fileno(), inheritable=False)
-        else:  # itself, as the caller may have registered it with an epoll of its own
-            self._register_with(epoll)
-        self._epoll.close()
-        self._epoll = epoll
-
-    def _register_with(self, epoll: Any) -> None:
+    def register_with(self, epoll: Any) -> None:
         # The source is here even beside a reader thread, which may not have run yet.
         for sock in (self._changes_fd, self._source.sockets[0]):
             epoll.register(sock.fileno(), unpatched("select").EPOLLIN)
-
-
-def _inode(fd: int) -> int | None:
-    try:
-        return os.fstat(fd).st_ino
-    except OSError:
-        return None

@@ -7,6 +7,7 @@ import os
 import select
 import stat
 from collections.abc import Sequence
+from pathlib import Path
 
 from scanner.notify.event import Event, Sink
 
@@ -28,7 +29,7 @@ class JsonLinesSink(Sink):
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self._path = path
+        self._path = None if path is None else Path(path).absolute()
         self._fd: int | None = None
 
     def deliver(self, events: Sequence[Event]) -> None:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from scanner.core.errors import ConfigError
 
+_BIND_TIME_VNIC_TYPES = ("direct-physical", "remote-managed")
+
 
 class Split(NamedTuple):
     bind_time: list[str]  # wait for these around the binding
@@ -25,6 +27,6 @@ def split_vifs(vifs: Iterable[Mapping[str, Any]], same_host: bool = False) -> Sp
             raise ConfigError(f'VIF {number} is not a mapping with an "id"')
         hybrid = str((vif.get("details") or {}).get("ovs_hybrid_plug")).lower() == "true"
         hybrid = hybrid and vif.get("type") in ("ovs", None)
-        early = vif.get("vnic_type") == "direct-physical" or (hybrid and not same_host)
+        early = vif.get("vnic_type") in _BIND_TIME_VNIC_TYPES or (hybrid and not same_host)
         (split.bind_time if early else split.plug_time).append(vif["id"])
     return split

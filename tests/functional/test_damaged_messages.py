@@ -29,8 +29,8 @@ def message(host):
 
 
 def injected(devices, datagram):
-    devices._source._socket = Injecting(devices._source._socket)
-    devices._source._socket.queue.append(datagram)
+    devices._feeds.last.source._socket = Injecting(devices._feeds.last.source._socket)
+    devices._feeds.last.source._socket.queue.append(datagram)
     return devices.scan_devices()
 
 

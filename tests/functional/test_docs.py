@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 from keystoneauth1 import session, token_endpoint
 
-from scanner import DeviceScanner
 from tests.fake_nova import FakeNova
 from tests.helpers import PATIENCE, ROOT, SERVER, make_event, vm_port
 
@@ -22,13 +21,24 @@ def block(page, word, language="python"):
     return code
 
 
-def test_scanning_as_neutron_does(host, mocker, capsys):
-    host.add_tap("tap0")
-    changes = [lambda: host.rebuild("tap0"), lambda: None]
-    mocker.patch.object(DeviceScanner, "wait", side_effect=lambda: changes.pop(0)())
-    exec(block("docs/library.md", "previous=info"), {})
+def test_the_loop_like_neutrons_keeps_a_failed_removal_and_ends_at_a_close(host):
+    calls = []
 
-    assert capsys.readouterr().out.splitlines()[-1] == "set() {'tap0'} set() {'tap0'} set()"
+    def plug(name):
+        calls.append(f"plug {name}")
+        host.delete(name) if len(calls) == 1 else names["devices"].close()
+
+    def unplug(name):
+        calls.append(f"unplug {name}")
+        if len(calls) == 2:
+            host.add_tap(name)  # back by the next scan
+            raise OSError
+
+    host.add_tap("tap0")
+    names = {"plug": plug, "unplug": unplug}
+    exec(block("docs/library.md", "previous=info"), names)
+
+    assert calls == ["plug tap0", "unplug tap0", "unplug tap0", "plug tap0"]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +116,7 @@ def test_waiting_for_both_kinds_of_port():
 
     cloud = SimpleNamespace(
         on_event=listeners.append,
-        network_info=[{"id": "late"}, {"id": "early", "vnic_type": "direct-physical"}],
+        network_info=[{"id": "late"}, {"id": "early", "vnic_type": "remote-managed"}],
         bind_ports=lambda: plugged("early"),
         plug_ports=lambda: plugged("late"),
     )

@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from scanner import DeviceScanner, ScannerError
+from scanner.agent import Agent
 from scanner.netlink import messages
 from tests.functional.host import Neighbour
 from tests.functional.processes import python
-from tests.helpers import PATIENCE, signalled, until
+from tests.helpers import PATIENCE, make_port, signalled, until
 
 
 @pytest.fixture(params=[False, True], ids=["foreground", "background"])
@@ -33,7 +34,7 @@ def sleeping(devices):
 
         def start():
             future = pool.submit(devices.wait, PATIENCE)
-            until(devices._waker._one_sleeper.locked)
+            until(devices._feeds.last.waker._one_sleeper.locked)
             return future
 
         yield start
@@ -78,7 +79,7 @@ def test_a_change_wakes_every_waiter(host, sleeping):
 
 def test_a_waiter_wakes_though_another_thread_read_the_message(host, devices, sleeping):
     wait = sleeping()
-    with devices._lock:
+    with devices._feeds.last.lock:
         host.add_tap("tap1")
         devices.get_all_devices()
 
@@ -111,7 +112,7 @@ def test_close_wakes_a_waiter(devices, sleeping):
 
 
 def test_a_signal_handler_may_close(devices):
-    with signalled(devices.close, when=devices._waker._one_sleeper.locked):
+    with signalled(devices.close, when=devices._feeds.last.waker._one_sleeper.locked):
         assert devices.wait() is False
 
 
@@ -323,6 +324,20 @@ def test_a_namespace_that_is_deleted_or_made_again_shows_as_stale(neighbour, dev
             assert there.is_stale()
 
 
+def test_a_relative_path_leads_to_the_same_namespace_after_a_chdir(neighbour, monkeypatch, caplog):
+    port = make_port(1)
+    monkeypatch.chdir("/run")
+    with DeviceScanner(netns="netns/other") as there, Agent(netns="netns/other", ports=[]) as agent:
+        monkeypatch.chdir("/")
+        neighbour.add_tap(port.device)
+        agent.start()
+        with agent.waiter.expect(port.id, timeout=PATIENCE):
+            agent.bind(port)
+
+        assert not there.is_stale() and agent.status()["errors"] == []
+        assert "Guests can reach" not in caplog.text
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_250_scanners_fit_the_usual_limit_and_running_out_says_so(host, neighbour, background):
     output = python(f"""
@@ -342,13 +357,32 @@ except ScannerError as error:
     assert output == "True True\n"
 
 
+def test_a_scanner_uses_only_what_selinux_allows_neutrons_agent(host):
+    """That is pipes, route sockets and the messages that the policy has a class for."""
+    output = python("""
+import socket, sys
+from scanner import DeviceScanner
+from scanner.netlink import messages
+
+families, kinds, frame = set(), set(), messages.frame
+sys.addaudithook(lambda what, args: what == "socket.__new__" and families.add(args[1]))
+messages.frame = lambda kind, *rest: kinds.add(kind) or frame(kind, *rest)
+with DeviceScanner(background=True) as devices:
+    devices.fileno()
+    devices.wait(0.001)
+print(families == {socket.AF_NETLINK}, kinds == {messages.RTM_GETLINK})
+""")
+
+    assert output == "True True\n"
+
+
 def test_a_link_that_an_interrupted_dump_skipped_is_not_taken_for_gone(host, mocker):
     """Older kernels can skip one. This kernel cannot, so its replies are edited."""
     for name in ("tap0", "tap1", "tapgone"):
         host.add_tap(name)
     with DeviceScanner(receive_buffer=4096) as devices:
         devices.scan_changes()
-        request = devices._source._channel.request
+        request = devices._feeds.last.source._channel.request
 
         def skipping(kind, flags, body):
             for reply, reply_flags, data in request(kind, flags, body):
@@ -357,7 +391,7 @@ def test_a_link_that_an_interrupted_dump_skipped_is_not_taken_for_gone(host, moc
                 elif b"tap0\0" not in data:
                     yield reply, reply_flags | messages.NLM_F_DUMP_INTR, data
 
-        mocker.patch.object(devices._source._channel, "request", skipping)
+        mocker.patch.object(devices._feeds.last.source._channel, "request", skipping)
         host.flood("tap1")
         host.delete("tapgone")
         changes = devices.scan_changes()

@@ -65,6 +65,23 @@ def test_an_exception_from_a_handler_hides_no_rebuild(host):
                 break
 
 
+def test_a_loop_goes_on_after_a_timeout_of_eventlets(host):
+    output = python("""
+import eventlet; eventlet.monkey_patch()
+from scanner import DeviceScanner
+from scanner.cli.demo.links import LinkMaker
+
+loop = iter(DeviceScanner())
+next(loop)
+with eventlet.Timeout(0.01, False):
+    next(loop)
+LinkMaker().add_tap("tap0")
+print(*next(loop).added)
+""")
+
+    assert output == "tap0\n"
+
+
 def test_a_handler_closes_a_background_scanner_under_eventlet(host):
     output = python(f"""
 import eventlet; eventlet.monkey_patch()

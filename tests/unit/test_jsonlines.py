@@ -44,3 +44,14 @@ def test_half_a_line_never_spoils_the_next(tmp_path, left, kept):
     sink.close()
 
     assert path.read_text() == f"{kept}{event.to_json()}\n"
+
+
+def test_a_relative_path_names_the_same_file_after_a_chdir(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    sink, event = JsonLinesSink("events"), make_event("plugged")
+    monkeypatch.chdir("elsewhere")
+    sink.deliver([event])
+    sink.close()
+
+    assert (tmp_path / "events").read_text() == f"{event.to_json()}\n"

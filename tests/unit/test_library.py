@@ -16,7 +16,7 @@ from scanner.agent import Agent, Wiring
 from scanner.neutron import ScannerManagerMixin
 from scanner.notify import PortFailedError, Sink
 from scanner.testing import FakeNamespace
-from tests.helpers import PATIENCE, interrupted, make_port, until
+from tests.helpers import PATIENCE, AsleepError, interrupted, make_port, signalled, until
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_a_loop_starts_with_what_is_there_and_gives_no_empty_changes(links, devi
     links.set("tap0", mac="02:00:00:00:00:99")
     with ThreadPoolExecutor() as pool:
         second = pool.submit(next, loop)
-        until(devices._waker._one_sleeper.locked)
+        until(devices._feeds.last.waker._one_sleeper.locked)
         links.add("tap1")
         assert second.result().added == {"tap1"}
     assert not devices.scan_changes()
@@ -62,11 +62,11 @@ def test_a_close_on_another_thread_ends_the_loop(devices, is_async):
 
     with ThreadPoolExecutor() as pool:
         loop = pool.submit(lambda: asyncio.run(collect()) if is_async else list(devices))
-        until(lambda: devices._waker._sleepers)
+        until(lambda: devices._feeds.last.waker._sleepers)
         devices.close()
 
         assert [changes.added for changes in loop.result(PATIENCE)] == [{"tap0"}]
-    until(lambda: devices._source.sockets[0].fileno() == -1)
+    until(lambda: devices._feeds.last.source.sockets[0].fileno() == -1)
 
 
 @pytest.mark.parametrize("turns", range(5))
@@ -84,6 +84,63 @@ def test_a_cancelled_task_loses_no_change(links, devices, turns):
         return await asyncio.wait_for(loop.__anext__(), PATIENCE)
 
     assert asyncio.run(main()).added == {"tap1"}
+
+
+@pytest.mark.parametrize("cancelled", [0, 1], ids=["first", "second"])
+@pytest.mark.parametrize("then", ["change", "close"])
+def test_an_async_loop_goes_on_when_one_that_overlaps_it_is_cancelled(
+    links, devices, cancelled, then
+):
+    async def next_added(loop):
+        async for changes in loop:
+            return changes.added
+
+    async def main():
+        tasks = []
+        for _ in range(2):
+            loop = devices.__aiter__()
+            await loop.__anext__()
+            tasks.append(asyncio.ensure_future(next_added(loop)))
+            await asyncio.sleep(0)
+        tasks[cancelled].cancel()
+        await asyncio.wait([tasks.pop(cancelled)])
+        links.add("tap1") if then == "change" else devices.close()
+        return await asyncio.wait_for(tasks[0], PATIENCE)
+
+    assert asyncio.run(main()) == ({"tap1"} if then == "change" else None)
+
+
+def test_a_loop_goes_on_after_a_signal_handler_raised_in_its_sleep(links, devices):
+    errors = iter([AsleepError])
+
+    def interrupt():
+        if error := next(errors, None):
+            raise error
+
+    loop = iter(devices)
+    next(loop)
+    asleep = devices._feeds.last.waker._one_sleeper.locked
+    with signalled(interrupt, when=asleep), pytest.raises(AsleepError):
+        next(loop)
+    links.add("tap1")
+
+    assert next(loop).added == {"tap1"}
+
+
+@pytest.mark.parametrize("scan", ["scan_devices", "scan_changes"])
+@pytest.mark.parametrize("closes", ["before the scan", "after the scan"])
+def test_a_close_in_the_body_of_a_wait_loop_ends_it_and_later_calls_raise(devices, scan, closes):
+    scans = []
+    while devices.wait():
+        if closes == "before the scan":
+            devices.close()
+        scans.append(getattr(devices, scan)())
+        devices.close()
+
+    assert [set(found.links) for found in scans] == [{"tap0"}]
+    for call in (getattr(devices, scan), devices.wait):
+        with pytest.raises(ScannerError, match="closed"):
+            call()
 
 
 @pytest.mark.parametrize("field", ["carrier", "mac"])
@@ -123,6 +180,21 @@ def test_links_and_changes_are_still_tuples_of_seven(links, devices):
 def test_bad_arguments_are_refused_with_their_cause(links, how, cause):
     with pytest.raises(ValueError, match=cause):
         DeviceScanner(netns=links, **how)
+
+
+@pytest.mark.parametrize("fields", [{"up": "no"}, {"carrier": None}, {"name": 5}, {"master": 2.5}])
+def test_the_fake_refuses_a_field_of_the_wrong_type_by_name(links, fields):
+    with pytest.raises(ScannerError, match=f"{min(fields)}"):
+        links.set("tap0", **fields)
+
+
+def test_a_fake_bridge_is_full_at_1023_ports(links):
+    links.add("br0", "bridge")
+    for number in range(1023):
+        links.set(links.add(f"port{number}").name, master="br0")
+
+    with pytest.raises(OSError, match="1,023 ports"):
+        links.set("tap0", master="br0")
 
 
 def test_the_manager_mixin_runs_on_links_in_memory(links):

@@ -85,12 +85,13 @@ def test_vifs_are_split_by_when_their_event_comes(same_host, bind_time):
     assert split_vifs(vifs, same_host) == (bind_time, plug_time)
 
 
-def test_of_all_vnic_types_only_a_physical_function_is_active_once_it_is_bound():
+@pytest.mark.parametrize("same_host", [False, True])
+def test_of_all_vnic_types_two_get_their_event_at_binding(same_host):
     types = "normal direct macvtap direct-physical baremetal virtio-forwarder vdpa smart-nic"
     types += " accelerator-direct accelerator-direct-physical remote-managed"
     vifs = [{"id": name, "vnic_type": name} for name in types.split()]
 
-    assert split_vifs(vifs).bind_time == ["direct-physical"]
+    assert split_vifs(vifs, same_host).bind_time == ["direct-physical", "remote-managed"]
 
 
 @pytest.mark.parametrize("port_id", [SERVER, SERVER.replace("-", "")])
