@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import threading
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from scanner.agent.bindings import Bindings
-from scanner.agent.bridges import BridgeWiring
+from scanner.agent.bridges import BridgeWiring, keep_guests_out
 from scanner.agent.control import ControlServer, Message
 from scanner.agent.journal.delivery import Delivery, Subscriber
 from scanner.agent.journal.publisher import Publisher
@@ -112,10 +113,12 @@ class Agent:
                     raise ConfigError("links in memory cannot be bridged; pass your own wiring")
                 wiring = own(BridgeWiring(netns))
             self._reconciler = Reconciler(self._devices, self._bindings, wiring, store)
+            patrol = None
+            if isinstance(wiring, BridgeWiring):
+                patrol = functools.partial(self._keep_guests_out, wiring)
+            commit = self._publisher.commit
             self._loop: Loop = own(
-                Loop(
-                    self._devices, self._bindings, self._reconciler, self._publisher.commit, on_scan
-                )
+                Loop(self._devices, self._bindings, self._reconciler, commit, on_scan, patrol)
             )
             self._file: PortsFileWatcher = own(
                 PortsFileWatcher(self._replace_ports, lambda: len(self._bindings.ports()))
@@ -129,7 +132,7 @@ class Agent:
             if ports is not None:
                 self.set_ports(ports)
             if path is not None:
-                own(ControlServer(path, self._answer))
+                own(ControlServer(path, self._answer, store.renew_lock))
             self._parts = parts.pop_all()
 
     def __enter__(self) -> Agent:
@@ -262,6 +265,10 @@ class Agent:
         if not self._devices.is_stale():
             return None
         return f'network namespace "{printable(self._netns)}" is gone or new; restart the agent'
+
+    def _keep_guests_out(self, wiring: BridgeWiring) -> None:
+        if not self._devices.is_stale():  # or the name leads to somebody else's links
+            keep_guests_out(wiring, self._devices.links_now(), self._store.states)
 
     def _claim(self, thread: threading.Thread) -> None:
         self._require_open()

@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+from collections.abc import Mapping
 
+from scanner.agent.decide import State
 from scanner.agent.hostaccess import HostAccess
 from scanner.agent.port import Port
 from scanner.agent.wiring import Fit, Wiring
 from scanner.core.errors import ScannerError
-from scanner.core.link import Link
+from scanner.core.link import MAX_BRIDGE_PORTS, Link
 from scanner.core.text import describe
 from scanner.netlink.namespace import Netns
 from scanner.netlink.writer import Writer
 
-_MOST_PORTS = 1023
+_LEAST_IPV6_MTU = 1280
 _HIGHEST_OCTET = "fe"  # of a unicast MAC
 
 
@@ -41,6 +43,8 @@ class BridgeWiring(Wiring):
         self._host_access.block(link)
         if must_attach:
             self._set(link, f"give {bridge.name} the port", master=bridge.ifindex)
+        if bridge.mtu < _LEAST_IPV6_MTU and not port.is_on_operators_bridge:
+            self._host_access.block(bridge)  # if its MTU has just risen, IPv6 is on again
         if port.admin_state_up and not link.up:
             self._set(link, "set up", up=True)
 
@@ -95,10 +99,25 @@ class BridgeWiring(Wiring):
             raise _failure(f"{what} {link.name}", error) from error
 
 
+def keep_guests_out(
+    wiring: BridgeWiring, links: Mapping[str, Link], states: Mapping[str, State]
+) -> None:
+    """Block each wired device and its network's bridge again."""
+    guarded = {}
+    for device, link in links.items():
+        state = states.get(device)
+        if state and state.port and state.applied and state.ifindex == link.ifindex:
+            guarded[device] = link
+            bridge = links.get(state.port.bridge)
+            if bridge and bridge.kind == "bridge" and not state.port.is_on_operators_bridge:
+                guarded[bridge.name] = bridge
+    wiring._host_access.block_again(guarded.values())
+
+
 def _failure(what: str, error: OSError) -> ScannerError:
     hint = ""
     if isinstance(error, PermissionError):
         hint = "; the agent needs CAP_NET_ADMIN"
     elif error.errno == errno.EXFULL:
-        hint = f"; a bridge holds at most {_MOST_PORTS:,} ports"
+        hint = f"; a bridge holds at most {MAX_BRIDGE_PORTS:,} ports"
     return ScannerError(f"cannot {what}: {describe(error)}{hint}")

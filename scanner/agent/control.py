@@ -11,16 +11,22 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from scanner.agent.journal.lock import is_held, is_same_file
 from scanner.core.errors import ScannerError
 from scanner.core.text import describe, printable
+from scanner.wakeup import Deadline
 
 LOG = logging.getLogger(__name__)
 
 Message = dict[str, Any]
+
+_CHECK_SECONDS = 1.0  # between the server's looks at its files
+_ASK_AGAIN_SECONDS = 0.05
 
 
 class NoAgentError(ScannerError):
@@ -39,6 +45,21 @@ def _address(state_file: Path) -> Iterator[str]:
 
 def ask(state_file: Path, question: Message, timeout: float) -> Message:
     """Return the answer of the agent that runs on `state_file`."""
+    deadline = Deadline(timeout)
+    while True:
+        try:
+            return _ask_once(state_file, question, timeout)
+        except NoAgentError:
+            if not is_held(state_file.resolve()):
+                raise
+        # It is starting or stopping, or has yet to miss its socket.
+        if not deadline.left():
+            where = f"state file {printable(state_file)}"
+            raise ScannerError(f"an agent holds {where}, but does not answer on its socket")
+        time.sleep(_ASK_AGAIN_SECONDS)
+
+
+def _ask_once(state_file: Path, question: Message, timeout: float) -> Message:
     where = f"state file {printable(state_file)}"
     try:
         with socket.socket(socket.AF_UNIX) as sock, _address(state_file.resolve()) as address:
@@ -59,43 +80,86 @@ def ask(state_file: Path, question: Message, timeout: float) -> Message:
 
 
 class ControlServer:
-    """Answers each connection on a thread of its own. The caller holds the state's lock."""
+    """Answers each connection on a thread of its own, and makes its socket again if that goes.
 
-    def __init__(self, state_file: Path, answer: Callable[[Message], Message]) -> None:
+    Only the holder of the state's lock may do so, and `renew_lock` raises for any other.
+    """
+
+    def __init__(
+        self, state_file: Path, answer: Callable[[Message], Message], renew_lock: Callable[[], None]
+    ) -> None:
         self._state_file = state_file
         self._answer = answer
+        self._renew_lock = renew_lock
+        self._path = f"{state_file}.sock"
         self._closing = threading.Event()
-        self._socket = socket.socket(socket.AF_UNIX)
-        try:
-            with _address(state_file) as address:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(address)
-                self._socket.bind(address)
-                os.chmod(address, 0o660)
-            self._socket.listen(128)
-        except OSError as error:
-            LOG.error("status and wait cannot reach this agent: %s", describe(error))
-        else:
-            threading.Thread(target=self._accept, name="l2-scanner-control", daemon=True).start()
+        self._lock = threading.Lock()
+        self._listener: tuple[socket.socket, os.stat_result] | None = None
+        self._trouble: str | None = None
+        self._keep_listening()
+        threading.Thread(target=self._run, name="l2-scanner-control", daemon=True).start()
 
     def close(self) -> None:
         self._closing.set()
-        with contextlib.suppress(OSError), _address(self._state_file) as address:
-            self._socket.shutdown(socket.SHUT_RDWR)  # ends accept()
-            os.unlink(address)
-        self._socket.close()
+        with self._lock:
+            if self._listener is not None:
+                sock, made = self._listener
+                with contextlib.suppress(OSError), sock:
+                    sock.shutdown(socket.SHUT_RDWR)  # ends accept()
+                    if is_same_file(self._path, made):
+                        os.unlink(self._path)
 
-    def _accept(self) -> None:
-        while not self._closing.is_set():
+    def _keep_listening(self) -> None:
+        trouble, old = None, self._listener
+        with self._lock:
+            if self._closing.is_set():
+                return
             try:
-                client, _ = self._socket.accept()
-            except (OSError, EOFError, MemoryError):  # closed, or out of descriptors
-                self._closing.wait(0.1)
+                self._renew_lock()
+                if old is None or not is_same_file(self._path, old[1]):
+                    self._listener = self._listen()
+            except (OSError, ScannerError, MemoryError) as error:
+                trouble = describe(error)
+        if trouble and trouble != self._trouble:
+            LOG.error("status and wait cannot reach this agent: %s", trouble)
+        self._trouble = trouble
+        if old is not None and old is not self._listener:
+            old[0].close()
+            LOG.warning("%s was deleted or replaced, and is made again", printable(self._path))
+
+    def _listen(self) -> tuple[socket.socket, os.stat_result]:
+        with contextlib.ExitStack() as undo, _address(self._state_file) as address:
+            sock = undo.enter_context(socket.socket(socket.AF_UNIX))
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(address)
+            sock.bind(address)
+            os.chmod(address, 0o660)
+            sock.listen(128)
+            sock.settimeout(_CHECK_SECONDS)
+            made = os.stat(address)
+            undo.pop_all()
+        return sock, made
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            if self._listener is None:
+                self._closing.wait(_CHECK_SECONDS)
             else:
-                try:
-                    threading.Thread(target=self._serve, args=(client,), daemon=True).start()
-                except (RuntimeError, MemoryError):  # no thread now; the next client may get one
-                    client.close()
+                self._accept(self._listener[0])
+            self._keep_listening()
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            client, _ = listener.accept()
+        except socket.timeout:
+            return
+        except (OSError, EOFError, MemoryError):  # closed, or out of descriptors
+            self._closing.wait(0.1)
+            return
+        try:
+            threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+        except (RuntimeError, MemoryError):  # no thread now; the next client may get one
+            client.close()
 
     def _serve(self, client: socket.socket) -> None:
         try:

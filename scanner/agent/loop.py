@@ -23,6 +23,7 @@ _QUIET, _LONGEST_SETTLE = 0.001, 0.02
 # last, and retries get the smaller one, so that they never crowd out changes.
 _QUEUE_SLICE, _RETRY_SLICE = 0.01, 0.001
 _STUCK_AFTER = 5.0
+_PATROL_SECONDS = 2.0
 
 
 class Loop:
@@ -35,14 +36,20 @@ class Loop:
         reconciler: Reconciler,
         commit: Callable[[], float | None],
         on_scan: Callable[[DeviceInfo], object] | None,
+        patrol: Callable[[], None] | None,
     ) -> None:
-        """`commit` returns the time at which it wants to be called again, if any."""
+        """`commit` returns the time at which it wants to be called again, if any.
+
+        `patrol` is called every two seconds, to look for damage of which no message tells.
+        """
         self.retry_requested = False
         self._devices = devices
         self._bindings = bindings
         self._reconciler = reconciler
         self._commit = commit
         self._on_scan = on_scan
+        self._patrol = patrol
+        self._patrol_at = time.monotonic() + _PATROL_SECONDS
         self._last_scan: dict[str, object] | None = None
         self._wakeup = WakeupFd()
         self._busy_since: float | None = None
@@ -114,7 +121,17 @@ class Loop:
         first = reconciler.first_ticket()
         while self._flushes and (first is None or self._flushes[0][0] < first):
             self._flushes.popleft()[1].set()
-        return min((t for t in (commit_at, reconciler.next_timer()) if t is not None), default=None)
+        times = commit_at, reconciler.next_timer(), self._patrol_if_due()
+        return min((t for t in times if t is not None), default=None)
+
+    def _patrol_if_due(self) -> float | None:
+        """Return the time of the next one."""
+        if self._patrol is None:
+            return None
+        if time.monotonic() >= self._patrol_at:
+            self._patrol()
+            self._patrol_at = time.monotonic() + _PATROL_SECONDS
+        return self._patrol_at
 
     def _scan(self) -> None:
         if self._reconciler.scanned and not self._devices.wait(0):

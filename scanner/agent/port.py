@@ -6,7 +6,6 @@ import dataclasses
 import re
 
 from scanner.core.errors import ConfigError
-from scanner.core.link import MAX_NAME_BYTES
 from scanner.core.ports import bridge_of, device_of, normalize_id
 from scanner.core.text import printable
 
@@ -54,9 +53,8 @@ class Port:
 
     @property
     def bridge(self) -> str:
-        if len(self.bridge_name) > MAX_NAME_BYTES:
-            return self.bridge_name[:_NOVAS_LONGEST_NAME]  # as Nova cuts it
-        return self.bridge_name or bridge_of(self.network_id)
+        # Nova cuts a name to one character less than the kernel allows.
+        return self.bridge_name[:_NOVAS_LONGEST_NAME] or bridge_of(self.network_id)
 
     @property
     def is_on_operators_bridge(self) -> bool:

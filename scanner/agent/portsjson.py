@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import difflib
-import functools
 import json
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from scanner.agent import portkeys
 from scanner.agent.port import Port, check_no_clash
+from scanner.agent.portkeys import (
+    DETAILS,
+    FIELDS,
+    HOST,
+    LEVELS,
+    PORT_FIELDS,
+    PROFILE,
+    TYPE,
+    unambiguous,
+)
 from scanner.config.textfile import problem
 from scanner.core.errors import ConfigError
+from scanner.core.text import printable
+
+LOG = logging.getLogger(__name__)
 
 MAX_PORTS = 250_000
 
-_HOST, _TYPE = "binding:host_id", "binding:vif_type"
-_DETAILS, _PROFILE = "binding:vif_details", "binding:profile"
-_PORT_FIELDS = ("id", "network_id", "device_id", "device_owner", "admin_state_up", "mtu")
-_FIELDS = (*_PORT_FIELDS, _HOST, _TYPE, _DETAILS, _PROFILE)
-_LEVELS = tuple("9876543210")  # of a hierarchical binding; the highest is the host's
-_INNER_KEYS = ("bridge_name", "bound_drivers", "connectivity", "migrating_to", *_LEVELS)
-_OUTER_KEYS = ("port", "ports", "ports_links", "rel")
-# Tools differ in their separators. openstacksdk and Ansible also rename two keys.
-_SPELLINGS = {re.sub("[_:]", "", key): key for key in (*_FIELDS, *_INNER_KEYS, *_OUTER_KEYS)}
-_SPELLINGS.update(isadminstateup="admin_state_up", openstackports="ports")
 _NO_NETWORKS = (
     '"openstack port list" leaves it out, so use: openstack port list --host HOST -f value -c ID '
     "| xargs -rn1 openstack port show -f json | jq -s ."
@@ -36,20 +39,21 @@ _BOOLEANS = {
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
 _COMMENTS = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)|[\xa0\u200b]", re.DOTALL)
 _SLIPS = re.compile(_STRING + r"|,(?=\s*[\]}])|\b(?:True|TRUE|False|FALSE|None|NULL|Null)\b")
+_PAIRS = re.compile(r"""\b(\w+)["']?\s*[=:]\s*["']([^"'{]*)["']""")
 _BRACKETS = re.compile(_STRING + r"|[\[\]{},]")
-
-
-class _Twice:
-    """The value of a key that one object gives twice, differently."""
 
 
 def parse_ports(text: str, source: object, host: str | None = None) -> list[Port]:
     """Return the ports that are bound to `host`, or all of them if it is None."""
     text, document = _load(text, source)
-    entries = _entries(document)
+    try:
+        entries = _entries(document)
+        is_one_page = isinstance(document, dict) and _has_next_page(document.get("ports_links"))
+    except ConfigError as error:
+        raise problem(source, None, f"the file {error}") from None
     if not isinstance(entries, list):
         raise problem(source, 1, 'expected one {"ports": [...]}, a list of ports, or one port')
-    if isinstance(document, dict) and _has_next_page(document.get("ports_links")):
+    if is_one_page:
         raise problem(source, None, 'one page of several: "ports_links" has a "next"; join them')
     if len(entries) > MAX_PORTS:
         raise problem(source, None, f"more than the limit of {MAX_PORTS:,} ports")
@@ -72,8 +76,8 @@ def parse_ports(text: str, source: object, host: str | None = None) -> list[Port
             except ConfigError as error:
                 raise problem(source, _line(text, number), str(error)) from None
             ports[port.device] = port
-    if host and entries and not ports and (why := _likely_wrong_host(entries, host)):
-        raise problem(source, _line(text, 1), why)
+    if host and entries:
+        _check_host(entries, host, bool(ports), source, text)
     return list(ports.values())
 
 
@@ -81,44 +85,56 @@ def _entries(document: Any) -> Any:
     if not isinstance(document, dict):
         return document
     if "ports" in document:
-        return document["ports"]
-    port = document.get("port", document)
+        return unambiguous(document)["ports"]
+    port = unambiguous(document)["port"] if "port" in document else document
     return [port] if isinstance(port, dict) and "id" in port else None
 
 
 def _has_next_page(links: Any) -> bool:
     return isinstance(links, list) and any(
-        isinstance(link, dict) and link.get("rel") == "next" for link in links
+        isinstance(link, dict) and unambiguous(link).get("rel") == "next" for link in links
     )
 
 
-def _likely_wrong_host(entries: list[dict[str, Any]], host: str) -> str | None:
-    """Return why a file that would unbind every port should not be taken at its word."""
-    hosts = {str(entry[_HOST]).lower() for entry in entries if _HOST in entry}
-    if not hosts:
-        return f'host is set, but no port has "{_HOST}"'
+def _check_host(
+    entries: list[dict[str, Any]], host: str, binds_any: bool, source: object, text: str
+) -> None:
+    """Refuse a file that would unbind every port by mistake, and warn if it may do so to some."""
+    if not binds_any and not any(HOST in entry for entry in entries):
+        raise problem(source, _line(text, 1), f'host is set, but no port has "{HOST}"')
     ours = host.strip().lower()
-    for other in sorted(hosts):
-        if other.startswith(f"{ours}.") or ours.startswith(f"{other}."):
-            return f'no port is bound to the host "{host}"; should that be "{other[:255]}"?'
-    return None
+    named = {name for hosts in map(_hosts, entries) if ours not in hosts for name in hosts}
+    near = sorted(n for n in named if n.startswith(f"{ours}.") or ours.startswith(f"{n}."))
+    if near and not binds_any:
+        cause = f'no port is bound to the host "{host}"; should that be "{near[0][:255]}"?'
+        raise problem(source, _line(text, 1), cause)
+    if near:  # it may be another host, in another domain
+        cause = f'a port names "{near[0][:255]}", and is not bound, as this host is "{host}"'
+        LOG.warning("%s", printable(f"{source}: {cause}"))
+
+
+def _hosts(entry: dict[str, Any]) -> list[str]:
+    # In a live migration the port must be plugged at its new host before the binding moves.
+    names = entry.get(HOST), _mapping(entry, PROFILE).get("migrating_to")
+    return [str(name).lower() for name in names if name]
 
 
 def _load(text: str, source: object) -> tuple[str, Any]:
+    pick = portkeys.Picker().pick
     try:
         try:
-            return text, json.loads(text, object_pairs_hook=_object)
+            return text, json.loads(text, object_pairs_hook=pick)
         except json.JSONDecodeError:
             text = _SLIPS.sub(_to_plain_json, _COMMENTS.sub(_to_plain_json, text))
-            if not text.strip():
-                raise problem(source, 1, "empty; write [] to bind no port") from None
-            return text, json.loads(text, object_pairs_hook=_object)
+            return text, json.loads(text, object_pairs_hook=pick)
     except json.JSONDecodeError as error:
+        if not text.strip():
+            raise problem(source, 1, "empty; write [] to bind no port") from None
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         cause = "the JSON ends early; is it half written?" if cut else f"not JSON: {error.msg}"
         raise problem(source, error.lineno, f"{cause} (column {error.colno})") from None
-    except ConfigError:
-        raise
+    except ConfigError as error:
+        raise problem(source, None, str(error)) from None
     except (RecursionError, ValueError):
         raise problem(source, None, "nested too deeply, or a number is too long") from None
 
@@ -133,42 +149,15 @@ def _to_plain_json(match: re.Match[str]) -> str:
     return re.sub(r"[^\n]", " ", token)
 
 
-@functools.lru_cache(maxsize=1024)
-def _field(key: str) -> str | None:
-    """Return the field that `key` spells, "?field" for a near miss, or None."""
-    plain = re.sub(r"[\s_:-]", "", key[:64].lower())
-    if plain in _SPELLINGS:
-        return _SPELLINGS[plain]
-    # Ignoring a misspelled admin_state_up would let traffic through in silence.
-    close = difflib.get_close_matches(plain, _SPELLINGS, 1, 0.88)
-    return f"?{_SPELLINGS[close[0]]}" if close else None
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    # Other fields are dropped here, so that a large file is never held whole.
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        field = _field(key)
-        if field is None:
-            continue
-        if field[0] == "?":
-            fields[field] = key
-            continue
-        value = value.strip() if isinstance(value, str) else value
-        fields[field] = _Twice if field in fields and fields[field] != value else value
-    return fields
-
-
 def _port(entry: Any, host: str | None) -> tuple[Port, bool]:
     if not isinstance(entry, dict):
         raise ConfigError("is not a JSON object")
-    for field in _FIELDS:
-        if entry.get(field) is _Twice:
-            raise ConfigError(f'gives "{field}" twice')
+    unambiguous(entry)
+    for field in FIELDS:
         # Not vif_type, which every port's vnic_type nearly spells.
-        if field not in entry and f"?{field}" in entry and field != _TYPE:
+        if field not in entry and f"?{field}" in entry and field != TYPE:
             raise ConfigError(f'has "{entry[f"?{field}"][:64]}"; did you mean "{field}"?')
-    values = {field: entry[field] for field in _PORT_FIELDS if entry.get(field) not in (None, "")}
+    values = {field: entry[field] for field in PORT_FIELDS if entry.get(field) not in (None, "")}
     for field in ("id", "network_id"):
         if field not in values:
             raise ConfigError(f'has no "{field}"')
@@ -177,27 +166,35 @@ def _port(entry: Any, host: str | None) -> tuple[Port, bool]:
         values["admin_state_up"] = _BOOLEANS.get(str(state).lower(), state)
     if match := re.fullmatch(r"([0-9]{1,10})(\.0*)?", str(values.get("mtu"))):
         values["mtu"] = int(match[1]) or None  # Neutron's 0 means "not known"
-    details = _mapping(entry, _DETAILS)
+    port, hosts = Port(**values, **_binding(entry)), _hosts(entry)
+    return port, not host or host.strip().lower() in hosts
+
+
+def _binding(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return `Port`'s binding fields, given as Neutron has them or under their own names."""
+    details = _mapping(entry, DETAILS)
     # Calico's ports are taps too, but it routes them.
     routed = "a routing one" if details.get("connectivity") == "l3" else ""
     drivers = _mapping(details, "bound_drivers") or details  # printed as text, they are flat
-    port = Port(
-        **values,
-        vif_type=str(entry.get(_TYPE) or "").lower(),
-        bridge_name=details.get("bridge_name") or "",
-        driver=next((drivers[level] for level in _LEVELS if drivers.get(level)), routed),
-    )
-    # In a live migration the port must be plugged at its new host before the binding moves.
-    hosts = entry.get(_HOST), _mapping(entry, _PROFILE).get("migrating_to")
-    return port, not host or host.strip().lower() in (str(name).lower() for name in hosts if name)
+    binding = {
+        "vif_type": str(entry.get(TYPE) or "").lower(),
+        "bridge_name": details.get("bridge_name") or "",
+        "driver": next((drivers[level] for level in LEVELS if drivers.get(level)), routed),
+    }
+    for field, value in binding.items():
+        if own := entry.get(field):
+            binding[field] = str(own).lower() if field == "vif_type" else own
+            if value and value != binding[field]:
+                raise ConfigError(f'has "{field}" {own!r:.60}, but its binding says {value!r:.60}')
+    return binding
 
 
 def _mapping(entry: dict[str, Any], field: str) -> dict[str, Any]:
     """Return a field that is an object, which some tools print as JSON or as key='value' text."""
     value = entry.get(field)
     if isinstance(value, str):
-        value = _object(re.findall(r"""(\w+)["']?\s*[=:]\s*["']([^"'{]*)["']""", value[:4096]))
-    return value if isinstance(value, dict) else {}
+        value = portkeys.known_fields(_PAIRS.findall(value[:4096]))
+    return unambiguous(value) if isinstance(value, dict) else {}
 
 
 def _line(text: str, number: int) -> int | None:
@@ -218,7 +215,8 @@ def _entry_offsets(text: str) -> Iterator[int]:
             key = token
             continue
         depth += (token in "[{") - (token in "]}")
-        if list_depth is None and token == "[" and depth <= 2 and _field(key[1:-1]) == "ports":
+        is_outer_list = token == "[" and depth <= 2
+        if list_depth is None and is_outer_list and portkeys.field_of(key[1:-1]) == "ports":
             list_depth = depth
             yield match.end()
         elif token == "," and depth == list_depth:

@@ -14,11 +14,14 @@ from scanner.config.textfile import problem
 from scanner.core.errors import ConfigError
 
 DEFAULT = "DEFAULT"
+LISTS = {"prefixes", "default_log_levels", "valid_interfaces"}
 _SECTION = re.compile(r"\[([^\]]*)\]\s*(?:[#;].*|//.*)?")
 _QUOTED = re.compile(r"""(?:"(.*?)"|'(.*?)'|\u201c(.*?)\u201d)(?:\s*[#;].*)?""")
 _COMMENT = re.compile(r"(?:^|\s)(?:[#;]|//\s)")
 _SECRET = re.compile("passw|passcode|secret|token$")
 _MOST_LINE = 8192
+MAX_BYTES = 1 << 20
+MAX_VALUE = 65536  # over all its lines
 
 
 class Entry(NamedTuple):
@@ -64,6 +67,10 @@ def parse(text: str, path: str) -> list[Entry]:
             and (not is_entry or (entries[-1].value.endswith(",") and section != "scanner"))
         ):
             entries[-1] = entries[-1]._replace(value=f"{entries[-1].value}\n{line}")
+            if len(entries[-1].value) > MAX_VALUE:
+                raise entries[-1].problem(
+                    f"a value longer than the limit of {MAX_VALUE:,} characters"
+                )
         elif not value or not key.strip():
             raise problem(path, number, 'expected "key = value", a [section] or a # comment')
         elif section is None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,8 +12,8 @@ from typing import IO, Any
 from oslo_config import cfg, types
 from oslo_log import log
 
-from scanner.config import inifile, options
-from scanner.config.inifile import DEFAULT, Entry
+from scanner.config import dollars, inifile, options
+from scanner.config.inifile import DEFAULT, MAX_BYTES, Entry
 from scanner.config.logoptions import LOG_FLAGS, LOG_OPTIONS
 from scanner.config.options import GROUP
 from scanner.config.textfile import problem, read_text
@@ -23,12 +22,9 @@ from scanner.core.scope import check_covers_ports
 from scanner.core.text import describe, printable
 
 PROJECT = "l2-scanner"
-MAX_BYTES = 1 << 20
 
 _LOG_KEYS = {"logfile", "logdir", "log_config", *(option.dest for option in LOG_OPTIONS)}
 _KEYS = [option.name for option in options.OPTIONS]
-_DOLLAR = '"$" must start the name of a key that is set; write "$$" for a dollar sign'
-_LISTS = {"prefixes", "default_log_levels", "valid_interfaces"}
 
 
 @dataclasses.dataclass
@@ -66,17 +62,8 @@ class Config:
             try:
                 (self.conf if section == DEFAULT else self.conf[section])[option.dest]
             except (cfg.Error, ValueError, RecursionError) as error:
-                raise self._bad_value(section, option, error) from None
-
-    def _bad_value(self, section: str, option: Any, error: Exception) -> ConfigError:
-        entry = self.entries.get((section, option.dest))
-        cause = describe(error).rpartition("is not valid: ")[2]
-        if entry and "$" in entry.value:
-            cause = _DOLLAR
-        elif option.secret:
-            cause = "not a valid value"
-        value = f" = {entry.value[:60]}" if entry and not (option.secret or entry.secret) else ""
-        return self.problem(section, option.dest, f"{option.dest}{value}: {cause}")
+                cause = options.why_invalid(option, self.entries.get((section, option.dest)), error)
+                raise self.problem(section, option.dest, cause) from None
 
 
 def load(
@@ -98,11 +85,7 @@ def load(
     conf = cfg.ConfigOpts()
     log.register_options(conf)
     conf.register_opts(options.OPTIONS, GROUP)
-    entries = {where: _with_defaults_filled_in(e, defaults) for where, e in entries.items()}
-    for entry in _named_by_dollars(list(entries.values()), defaults):
-        entries[DEFAULT, entry.key] = entry
-        if entry.key not in conf:
-            conf.register_opt(cfg.StrOpt(entry.key, default=""))
+    entries = dollars.prepare(conf, entries, defaults)
     with _scratch_file() as file:
         for entry in entries.values():
             if entry.value or entry.key == "prefixes":  # "key =" leaves an option unset
@@ -117,7 +100,9 @@ def load(
         except (cfg.Error, RecursionError) as error:
             stray = (e for e in entries.values() if e.section == DEFAULT and "$" in e.value)
             key = next((entry.key for entry in stray), "a flag")
-            raise config.problem(DEFAULT, key, f"{key}: {_DOLLAR} ({describe(error)})") from None
+            raise config.problem(
+                DEFAULT, key, f"{key}: {dollars.RULE} ({describe(error)})"
+            ) from None
     config.check(DEFAULT, (option for option in LOG_OPTIONS if option.dest in conf))
     config.check(GROUP, options.OPTIONS)
     _anchor_paths(config)
@@ -127,30 +112,6 @@ def load(
         except ConfigError as error:
             raise config.problem(GROUP, "prefixes", str(error)) from None
     return config
-
-
-def _with_defaults_filled_in(entry: Entry, defaults: dict[str, Entry]) -> Entry:
-    """Replace "${DEFAULT.key}", and "$host" in host itself. oslo.config can follow neither."""
-
-    def fill_in(match: re.Match[str]) -> str:
-        key = match[1] or match[2] or match[3]
-        if key in defaults and (match[1] or (key == entry.key and entry.section != DEFAULT)):
-            return inifile.clean(defaults[key], is_list=False).value
-        return match[0]
-
-    names = r"\$\$|\$\{DEFAULT\.(\w+)\}|\$\{(\w+)\}|\$(\w+)"
-    return entry._replace(value=re.sub(names, fill_in, entry.value))
-
-
-def _named_by_dollars(entries: list[Entry], defaults: dict[str, Entry]) -> list[Entry]:
-    """Return the keys of [DEFAULT], such as state_path, that `entries` use as "$key"."""
-    named: dict[str, Entry] = {}
-    while entries:
-        for key in re.findall(r"\$\{?(\w+)", entries.pop().value.replace("$$", "")):
-            if key in defaults and key not in named:
-                named[key] = inifile.clean(defaults[key], key in _LISTS)
-                entries.append(named[key])
-    return list(named.values())
 
 
 def _scratch_file() -> IO[str]:
@@ -183,7 +144,7 @@ def _clean(raw: list[Entry], sections: set[str]) -> dict[tuple[str, str], Entry]
         _check_key(entry)
         # The file may be neutron.conf, whose other keys are not ours to judge.
         if entry.section in sections or (entry.section == DEFAULT and entry.key in _LOG_KEYS):
-            entry = inifile.clean(entry, entry.key in _LISTS)
+            entry = inifile.clean(entry, entry.key in inifile.LISTS)
             first = entries.setdefault((entry.section, entry.key), entry)
             if first.value != entry.value:
                 raise entry.problem(f"{entry.key} is set differently on line {first.line}")

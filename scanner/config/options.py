@@ -8,8 +8,11 @@ from typing import Any
 
 from oslo_config import cfg, types
 
+from scanner.config import dollars
+from scanner.config.inifile import Entry
 from scanner.core.retry import RetryPolicy
 from scanner.core.scope import check_prefixes
+from scanner.core.text import describe
 from scanner.core.timings import ATTACH_GRACE
 from scanner.devices import MAX_RECEIVE_BUFFER
 
@@ -119,6 +122,12 @@ OPTIONS = [
         default=4,
         help="Under Neutron only: the most calls about ports that are in flight to the server.",
     ),
+    cfg.BoolOpt(
+        "repair",
+        default=True,
+        help="Under Neutron: put right what something else on the host has undone. "
+        "If false, such damage is only logged.",
+    ),
 ]
 
 
@@ -127,7 +136,20 @@ def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     return [(GROUP, copy.deepcopy(OPTIONS))]
 
 
+def why_invalid(option: Any, entry: Entry | None, error: Exception) -> str:
+    """Put oslo.config's complaint about a value into plain words, without any secret."""
+    cause = describe(error).rpartition("is not valid: ")[2]
+    if entry and "$" in entry.value:
+        cause = dollars.RULE
+    elif option.secret:
+        cause = "not a valid value"
+    value = f" = {entry.value[:60]}" if entry and not (option.secret or entry.secret) else ""
+    return f"{option.dest}{value}: {cause}"
+
+
 def show(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
     if isinstance(value, list):
         return ",".join(value)
     return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import random
 import signal
 import socket
@@ -12,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from scanner import DeviceScanner
+from scanner import DeviceScanner, ScannerError
+from scanner.agent import control
 from tests.fake_nova import FakeNova, nova_section
 from tests.functional.host import Host, mount, unmount
 from tests.helpers import BRIDGE, PATIENCE, make_port, until, vm_port
@@ -149,13 +151,45 @@ def test_a_second_agent_is_refused(running):
     assert running.is_up()
 
 
-def test_a_state_file_that_is_deleted_under_the_agent_is_missed(host, running):
+@pytest.mark.parametrize("suffix", ["", "-wal"])
+def test_a_state_file_that_is_deleted_under_the_agent_is_missed(host, running, suffix):
     assert running.status()["errors"] == []
-    running.state_file.unlink()
+    Path(f"{running.state_file}{suffix}").unlink()
     host.rebuild(A.device)
 
-    until(lambda: running.command.logged("deleted or replaced"))
+    until(lambda: running.command.logged(f"state.db{suffix} was deleted or replaced"))
     assert "restart the agent" in running.status()["errors"][0]
+
+
+@pytest.mark.parametrize("suffix", [".sock", ".lock", "-shm", "-wal"])
+def test_status_and_a_restart_are_right_after_a_file_beside_the_state_is_deleted(
+    host, running, suffix
+):
+    Path(f"{running.state_file}{suffix}").unlink()
+    assert running.status()["running"]
+    host.delete(A.device)
+    assert running.news() == [(A.device, "unplugged", "removed")]
+
+    running.stop()
+    running.start()
+    assert running.news() == [] and running.status()["seq"] == 3
+
+
+def test_an_agent_whose_folder_is_deleted_answers_again_and_keeps_a_second_one_out(running):
+    running.state_file.parent.rename(running.config.parent / "trash")
+    until(running.is_up)
+
+    assert "restart the agent" in running.run("status").stdout
+    assert "another agent is running" in running.run("agent").stderr
+
+
+def test_status_does_not_deny_an_agent_that_cannot_make_its_socket_again(running):
+    running.signal(signal.SIGSTOP)
+    os.waitpid(running.command.process.pid, os.WUNTRACED)
+    Path(f"{running.state_file}.sock").unlink()
+
+    with pytest.raises(ScannerError, match=r"an agent holds state file .* but does not answer"):
+        control.ask(running.state_file, {"ask": "status"}, 0.1)
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])

@@ -50,7 +50,7 @@ def test_status_works_again_after_a_thread_could_not_start(tmp_path, mocker):
     with Agent(state_file=tmp_path / "db"):
         failing = mocker.patch.object(threading.Thread, "start", side_effect=RuntimeError)
         with pytest.raises(ScannerError):
-            control.ask(tmp_path / "db", {"ask": "status"}, PATIENCE)
+            control.ask(tmp_path / "db", {"ask": "status"}, 0.1)
         mocker.stop(failing)
 
         assert control.ask(tmp_path / "db", {"ask": "status"}, PATIENCE)["running"]

@@ -5,11 +5,14 @@ import dataclasses
 import ipaddress
 import select
 import socket
+import struct
 from pathlib import Path
 
 import pytest
 from pyroute2 import IPRoute
 
+from scanner.agent import Agent
+from scanner.netlink.namespace import inside
 from tests.functional.rig import Rig
 from tests.helpers import BRIDGE, PATIENCE, make_port, until, vm_port
 
@@ -123,6 +126,85 @@ def test_an_address_that_someone_configured_stays(host, rig, caplog, address, up
     rig.plug(VM, make_port(2))
 
     assert address in ipv6_addresses(BRIDGE) and caplog.text.count(f"{BRIDGE}: IPv6 stays on") == 1
+
+
+def setting(name, key="ipv6/disable_ipv6"):
+    family, key = key.split("/")
+    return Path(f"/proc/sys/net/{family}/conf/{name}/{key}")
+
+
+def ipv6_is_off(*names):
+    return all(setting(name).read_text() == "1\n" for name in names)
+
+
+def test_ipv6_stays_off_when_a_ports_mtu_goes_under_1280_and_back(host, rig):
+    rig.plug(make_port(1, mtu=1500))
+    for mtu in (1200, 1500):
+        rig.bind(make_port(1, mtu=mtu))
+        rig.run()
+
+    assert ipv6_is_off(BRIDGE, VM.device)
+
+
+@pytest.mark.parametrize("damage", ["tap's MTU", "bridge's MTU", "all", "ARP"])
+def test_what_lets_guests_reach_the_host_again_is_undone_and_logged(neighbour, caplog, damage):
+    def do_damage():
+        if damage == "all":
+            setting("all").write_text("0")
+        elif damage == "ARP":
+            setting(BRIDGE, "ipv4/arp_ignore").write_text("0")
+        else:
+            for mtu in (1200, 1500):
+                neighbour.host.set(port.device if damage == "tap's MTU" else BRIDGE, mtu=mtu)
+
+    def is_shut():
+        arp_ignore = setting(BRIDGE, "ipv4/arp_ignore").read_text()
+        return ipv6_is_off(BRIDGE, port.device) and arp_ignore == "1\n"
+
+    port = make_port(1)
+    neighbour.add_tap(port.device)
+    neighbour.add_tap("tapstray")
+    with Agent(netns=neighbour.name, ports=[port]) as agent:
+        agent.start()
+        inside(neighbour.name, do_damage)
+
+        until(lambda: f"Guests could reach this host on {BRIDGE} again" in caplog.text)
+        until(lambda: inside(neighbour.name, is_shut))
+        assert not inside(neighbour.name, lambda: ipv6_is_off("tapstray"))
+
+
+def router_advertisement(prefix):
+    ends = b"".join(ipaddress.ip_address(address).packed for address in ("fe80::1", "ff02::1"))
+    body = bytes(12) + struct.pack("!4B3I", 3, 4, 64, 0xC0, 600, 600, 0)
+    body += ipaddress.ip_address(prefix).packed
+    covered = ends + struct.pack("!IIHH", 4 + len(body), 58, 0x8600, 0) + body
+    checksum = -int.from_bytes(covered, "big") % 0xFFFF
+    start = bytes.fromhex("333300000001 fa163e000001 86dd 60000000 0030 3aff")
+    return start + ends + struct.pack("!HH", 0x8600, checksum) + body
+
+
+def test_a_guest_cannot_keep_ipv6_on_by_advertising_an_address(host, real_taps, rig):
+    rig.plug(VM)
+    setting(BRIDGE).write_text("0")
+    with open(host.open_tap(VM.device), "wb", buffering=0) as guest:
+
+        def has_learnt():
+            guest.write(router_advertisement("2001:db8::"))
+            return any(address.startswith("2001:db8:") for address in ipv6_addresses(BRIDGE))
+
+        until(has_learnt, every=0.05)
+    rig.plug(make_port(2))
+
+    assert ipv6_is_off(BRIDGE)
+
+
+def test_an_operator_can_turn_ipv6_on_again_with_an_address(host, rig):
+    rig.plug(VM)
+    setting(BRIDGE).write_text("0")
+    add_address(host.link(BRIDGE), "2001:db8::1", 64)
+    rig.plug(make_port(2))
+
+    assert "2001:db8::1" in ipv6_addresses(BRIDGE)
 
 
 def test_a_guest_gets_no_arp_answer_for_the_hosts_other_addresses(host, real_taps, rig):

@@ -114,6 +114,29 @@ def test_a_value_may_use_any_key_of_the_default_section(load, name):
     assert load("[DEFAULT]\nhost = cmp1\n[scanner]\nhost = $host\n").scanner.host == "cmp1"
 
 
+@pytest.mark.parametrize("first", ["x", ""])
+@pytest.mark.parametrize("form", ["$k{0}$k{0}", "${{k{0}}}${{k{0}}}"])
+@pytest.mark.parametrize(
+    "user",
+    ["log_dir = $k40", "[scanner]\nhost = $k40", "[nova]\nk40 = 1\nusername = ${DEFAULT.k40}"],
+)
+def test_references_that_each_double_the_last_are_refused(load, first, form, user):
+    chain = "".join(f"k{number + 1} = {form.format(number)}\n" for number in range(40))
+
+    with pytest.raises(ConfigError, match=r"agent.conf:4\d: .*past the limit of 65,536 characters"):
+        load(f"[DEFAULT]\nk0 = {first}\n{chain}{user}\n")
+
+
+def test_references_in_a_circle_are_refused(load):
+    with pytest.raises(ConfigError, match=r"agent.conf:2: host: .* go round in a circle"):
+        load("[scanner]\nhost = $netns\nnetns = ${scanner.host}\n")
+
+
+def test_a_value_of_endless_lines_is_refused(load):
+    with pytest.raises(ConfigError, match=r"agent.conf:2: .*longer than the limit of 65,536"):
+        load("[scanner]\nprefixes = tap\n" + " a\n" * 300_000)
+
+
 def test_the_sample_is_current_and_shows_the_defaults(load):
     sample = (ROOT / "etc/l2-scanner.conf.sample").read_text()
     assert sample == sample_text()

@@ -198,8 +198,89 @@ def test_who_has_bound_a_port(read, vif_type, details, other):
     assert port.other_back_end == other
 
 
+@pytest.mark.parametrize(
+    "binding", [{"vif_type": "ovs"}, {"bridge_name": "br0"}, {"driver": "calico"}]
+)
+def test_a_file_made_from_a_ports_own_fields_gives_that_port(read, binding):
+    port = dataclasses.replace(PORTS[0], **binding)
+
+    assert read(json.dumps(dataclasses.asdict(port))) == [port]
+
+
+@pytest.mark.parametrize("field", ["vif_type", "bridge_name", "driver"])
+def test_a_ports_own_field_must_agree_with_its_binding(read, field):
+    (port,) = read(json.dumps(BOUND))
+    assert read(json.dumps({**BOUND, field: getattr(port, field)})) == [port]
+
+    with pytest.raises(ConfigError, match=f'port 1 has "{field}" .other., but its binding says'):
+        read(json.dumps({**BOUND, field: "other"}))
+
+
+@pytest.mark.parametrize(
+    ("key", "fields"),
+    [
+        ("migrating_to", '"binding:profile": {"migrating_to": "cmp1", "migrating_to": "b"}'),
+        ("migrating_to", """"binding_profile": "migrating_to='cmp1', migrating_to='b'" """),
+        ("bridge_name", '"binding:vif_details": {"bridge_name": "a", "bridge_name": "b"}'),
+        ("connectivity", '"binding:vif_details": {"connectivity": "l3", "connectivity": "l2"}'),
+        ("bound_drivers", '"binding:vif_details": {"bound_drivers": {}, "bound_drivers": 1}'),
+        ("0", '"binding:vif_details": {"bound_drivers": {"0": "a", "0": "b"}}'),
+        ("vif_type", '"vif_type": "ovs", "vif_type": "tap"'),
+    ],
+)
+def test_a_key_that_is_given_twice_is_refused_at_any_depth(read, key, fields):
+    with pytest.raises(ConfigError, match=f'ports.json:1: port 1 gives "{key}" twice$'):
+        read(f'[{{"id": "a", "network_id": "n", "binding:host_id": "cmp2", {fields}}}]', "cmp1")
+
+
+@pytest.mark.parametrize(
+    ("content", "error"),
+    [
+        ('{"ports": [], "ports": [{}]}', 'the file gives "ports" twice'),
+        ('{"ports": [], "ports_links": [{"rel": "next"}], "ports_links": []}', '"ports_links" tw'),
+        ('{"ports": [], "ports_links": [{"rel": "next", "rel": "previous"}]}', '"rel" twice'),
+        ('{"id": "a", "network_id": {"id": 1, "id": 2}}', '"network_id" must be text'),
+    ],
+)
+def test_a_key_that_is_given_twice_elsewhere_gets_a_plain_message(read, content, error):
+    with pytest.raises(ConfigError, match=error) as caught:
+        read(content)
+
+    assert "Twice" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "named", [{"binding:host_id": "cmp3.lan"}, {"binding:profile": {"migrating_to": "cmp3.lan"}}]
+)
+def test_a_port_that_names_this_host_with_its_domain_is_never_unbound_in_silence(
+    read, caplog, named
+):
+    near = {**ENTRIES[0], **named}
+    with pytest.raises(ConfigError, match=r'should that be "cmp3\.lan"'):
+        read(json.dumps([near]), "cmp3")
+
+    assert read(json.dumps([near, {**ENTRIES[1], "binding:host_id": "cmp3"}]), "cmp3") == PORTS[1:]
+    assert 'a port names "cmp3.lan", and is not bound' in caplog.text
+
+
+@pytest.mark.parametrize("ports", [1, 300])
+def test_300_000_different_keys_are_refused(read, ports):
+    keys = range(300_000 // ports)
+    entries = [{**ENTRIES[1], **{f"key_{p}_{k}": 0 for k in keys}} for p in range(ports)]
+
+    with pytest.raises(ConfigError, match=r"ports\.json: more than the limit of 1,000 different"):
+        read(json.dumps(entries))
+
+
+def test_keys_inside_a_field_that_is_ignored_have_no_limit(read):
+    profile = {"allocation": {f"group_{number}": "provider" for number in range(300_000)}}
+
+    assert read(json.dumps({**ENTRIES[1], "binding:profile": profile})) == PORTS[1:]
+
+
 def test_a_bridge_name_is_cut_as_nova_cuts_it_and_must_be_a_links():
-    assert Port(ID, "net", bridge_name="br-provider-net-1").bridge == "br-provider-ne"
+    for name in ("br-provider-ne", "br-provider-net", "br-provider-net-1"):
+        assert Port(ID, "net", bridge_name=name).bridge == "br-provider-ne"
     with pytest.raises(ConfigError, match='"bridge_name" must be a link'):
         Port(ID, "net", bridge_name="../all")
 

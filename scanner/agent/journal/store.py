@@ -15,7 +15,7 @@ from pathlib import Path
 
 from scanner.agent.decide import PendingEvent, State
 from scanner.agent.journal import statefile
-from scanner.agent.journal.lock import StateLock
+from scanner.agent.journal.lock import StateLock, is_same_file
 from scanner.agent.journal.statefile import Cursor
 from scanner.core.errors import ScannerError
 from scanner.core.text import describe, printable
@@ -41,7 +41,7 @@ class Store:
         self._db: sqlite3.Connection | None = None
         self._lock = threading.Lock()
         self._closed = False
-        self._opened: os.stat_result | None = None
+        self._opened: dict[str, os.stat_result] = {}  # the state file and its log
         self._told_gone = False
         try:
             self.states, self.cursors, self.head, old_space = statefile.load(path)
@@ -70,11 +70,11 @@ class Store:
 
     @property
     def gone(self) -> str | None:
-        """An error if the file was deleted or replaced; SQLite would write on in silence."""
-        with contextlib.suppress(OSError):
-            if not (self.path and self._opened) or os.path.samestat(self.path.stat(), self._opened):
-                return None
-        return f"state file {printable(self.path)} was deleted or replaced; restart the agent"
+        """An error if a file was deleted or replaced; SQLite would write on in silence."""
+        for file, opened in self._opened.items():
+            if not self._closed and not is_same_file(file, opened):
+                return f"state file {printable(file)} was deleted or replaced; restart the agent"
+        return None
 
     @property
     def damage(self) -> str | None:
@@ -152,6 +152,10 @@ class Store:
             except sqlite3.Error:
                 self._meta_unsaved = True  # it goes with the next commit, which reports errors
 
+    def renew_lock(self) -> None:
+        if self._file_lock is not None:
+            self._file_lock.renew()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -166,8 +170,9 @@ class Store:
             raise sqlite3.ProgrammingError("the state file is closed")
         if self._db is None:  # late, so that the agent starts on a full disk too
             self._db = statefile.connect(self.path)
+            files = (str(self.path), f"{self.path}-wal") if self.path else ()
             with contextlib.suppress(OSError):
-                self._opened = self.path.stat() if self.path else None
+                self._opened = {file: os.stat(file) for file in files}
         return self._db
 
     def _write(self, db: sqlite3.Connection, drop_up_to: int) -> None:
