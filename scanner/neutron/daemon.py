@@ -1,4 +1,4 @@
-"""The loop's passes: sleep, scan, take a batch, run it."""
+"""The loop's passes: sleep, scan, take answers, start batches."""
 
 from __future__ import annotations
 
@@ -11,58 +11,59 @@ from typing import Any
 from scanner.core.diff import DeviceInfo, diff_devices
 from scanner.core.ports import device_of
 from scanner.core.retry import Clock, RetryPolicy
-from scanner.core.text import describe
-from scanner.neutron import faults, heartbeat
-from scanner.neutron.activity import Activity
-from scanner.neutron.backlog import LONGEST_SERVER_WAIT, Backlog, Todo
-from scanner.neutron.batch import BatchRunner
-from scanner.neutron.links import LinkWatch
-from scanner.neutron.sleeper import Sleeper, after_each_rpc
+from scanner.neutron import heartbeat
+from scanner.neutron.pipeline.activity import Activity
+from scanner.neutron.pipeline.backlog import Backlog
+from scanner.neutron.pipeline.batch import Batches
+from scanner.neutron.pipeline.jobs import Jobs
+from scanner.neutron.pipeline.links import LinkWatch
+from scanner.neutron.pipeline.sleeper import Sleeper, around_each_rpc
+from scanner.neutron.pipeline.steps import this_host
+from scanner.neutron.repair.repairs import Repairs
 
 LOG = logging.getLogger(__name__)
 
-OUTAGE_BACKOFF = RetryPolicy(max_attempts=5, retry_delay=0.5, cooldown=LONGEST_SERVER_WAIT)
 _LONGEST_STOP = 5.0
+_LONGEST_PASS = 0.01  # seconds; then it looks for new work before it starts another batch
 
 
 class Daemon:
     """All that the mixin adds to one of Neutron's loops. Making one opens nothing."""
 
     def __init__(self, loop: Any, clock: Clock = time.monotonic) -> None:
+        self.stopping = False
         self._loop = loop
+        self._clock = clock
         self._backlog = Backlog(RetryPolicy(), clock)
         self._activity = Activity(clock)
-        self._links = LinkWatch(loop, self._backlog.add_update, clock)
+        self._links = LinkWatch(loop, self._backlog.add_updates, clock)
         self._sleeper = Sleeper(self._links)
-        self.runner = BatchRunner(loop, self._backlog, self._links, self._activity, clock)
+        self.jobs = Jobs(self._activity, self._sleeper.wake, clock)
+        self._batches = Batches(loop, self._backlog, self._links, self.jobs, clock)
+        self._repairs: Repairs | None = None
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
         self._endpoint: object = None
         self._previous: Mapping[str, Any] | None = None
-        self._firewall_is_new = True
-        self._needs_sync = False
-        self._outages = 0  # passes in a row that met one
+        self._scan_at = 0.0  # at the latest
 
     def run(self, policy: RetryPolicy) -> None:
         """Make passes until `stop`."""
         self._backlog.ledger.policy = policy
-        self._firewall_is_new, self._needs_sync, self._outages = True, True, 0
-        if self._endpoint is not self._loop.rpc_callbacks:
-            self._endpoint = self._loop.rpc_callbacks
-            after_each_rpc(self._endpoint, self._on_rpc)
         self._ended.clear()
         self._thread = threading.current_thread()
         try:
             with self._sleeper:
-                while not self.runner.stopping:
+                while not self.stopping:
                     self._pass_and_sleep()
+                self._finish_fetched_devices()
         finally:
             self._ended.set()
 
     def stop(self) -> None:
-        """End the loop, and give it a moment to finish the device that it is at."""
-        self.runner.stopping = True
-        self._sleeper.wake_now()
+        """End the loop, and give it a moment to take its ports out of BUILD."""
+        self.stopping = True
+        self._sleeper.wake()
         if self._thread not in (None, threading.current_thread()):
             self._ended.wait(_LONGEST_STOP)
 
@@ -80,98 +81,115 @@ class Daemon:
             manager.delete_unreferenced_arp_protection(current)
         return diff_devices(previous, current, stamps, updated, sync)
 
+    def report_replugged(self, devices: Iterable[Any]) -> None:
+        """Report `devices` down on the caller's thread, outside the backlog."""
+        jobs = Jobs(self._activity, lambda: None, self._clock)
+        for device in devices:
+            jobs.start("a direct call", self._batches.steps.report_down(device, is_back=True))
+
     def add_to_heartbeat(self, configuration: dict[str, Any]) -> None:
         """Put our part in the heartbeat, and warn if the loop is stuck."""
-        if stuck := self._activity.stuck():
+        if stuck := self._activity.stuck(self.jobs.unanswered()):
             LOG.warning("The agent's loop has been stuck %s", stuck)
-        scanner = self._links.scanner
-        counters = {} if scanner is None else vars(scanner.stats)
-        heartbeat.update(configuration, self._backlog.ledger.parked(), stuck, counters)
+        scanner, waits = self._links.scanner, self._backlog.waits()
+        counters = {"waiting": len(waits), "longest_wait": round(max(waits, default=0), 1)}
+        counters.update({} if scanner is None else vars(scanner.stats))
+        if repairs := self._repairs:
+            counters["repairs"] = repairs.count
+        damage = repairs.ledger.parked() if repairs else {}
+        heartbeat.update(configuration, self._backlog.ledger.parked(), stuck, counters, damage)
 
     def make_pass(self) -> float:
-        """Scan, and run one batch. Return the seconds to sleep before the next pass."""
-        scan = self._scan_into_backlog()
-        if self._firewall_is_new:
-            self._set_first_filters(scan["current"])
-        self._run_batch(scan)
-        if waiting := self._backlog.take_filters():
-            try:
-                self.runner.set_filters(waiting)
-            except Exception as error:
-                LOG.warning("Cannot set all filters at once; each batch will: %s", describe(error))
-        seconds = self._backlog.seconds_to_next()
-        if seconds != 0 or not self._backlog.has_untried_work():
-            self._loop.iter_num += 1  # the first sync is through, so the agent counts as started
-        longest: float = self._loop.polling_interval
-        return longest if seconds is None else min(seconds, longest)
+        """Do what can be done now, or some of it. Return the seconds to sleep."""
+        loop, filters, began = self._loop, self._batches.filters, self._clock()
+        is_start = self._endpoint is not loop.rpc_callbacks
+        if is_start or loop.fullsync or self._links.read() or self._clock() >= self._scan_at:
+            self._scan_into_backlog(is_start)
+        self.jobs.take_answers()
+        if self._repairs:
+            with self._activity.doing("looking for damage"):
+                self._repairs.look()
+        blocker = "the first filters of the running ports" if filters.unclaimed else None
+        self._activity.blocked_by(blocker)
+        end = self._clock() + _LONGEST_PASS
+        while (is_busy := self._batches.start_next()) and self._clock() < end:
+            self.jobs.take_answers()
+        if not self._backlog.has_untried_work():
+            loop.iter_num += 1  # the first sync is through, so the agent counts as started
+        # A wait that has ended since the pass began may have been looked at a moment too soon.
+        due = [at for at in self._backlog.due_times() + filters.due_times() if at > began]
+        due += self.jobs.due_times() + (self._repairs.due_times() if self._repairs else [])
+        seconds = min([self._scan_at, *due]) - self._clock()
+        return 0.0 if is_busy or loop.fullsync else max(0.0, seconds)
 
     def _pass_and_sleep(self) -> None:
         try:
             if seconds := self.make_pass():
-                self._sleeper.sleep(seconds)
+                self._sleeper.sleep(seconds, self._repairs.filenos() if self._repairs else [])
+            else:
+                time.sleep(0)  # under eventlet, the heartbeat and the RPCs run only if we yield
         except Exception:
             LOG.exception("Error in agent loop")
-            self._note_outage()
-            self._sleeper.back_off(OUTAGE_BACKOFF.delay(self._outages))
+            self._loop.fullsync = True  # the scan may have swallowed updates
+            self._sleeper.back_off(self._batches.faults.note_outage(), lambda: self.stopping)
 
-    def _scan_into_backlog(self) -> Mapping[str, Any]:
+    def _finish_fetched_devices(self) -> None:
+        end = self._clock() + _LONGEST_STOP
+        while self._clock() < end:
+            self.jobs.take_answers()
+            if not self._batches.start_next(only_fetched=True):
+                if not self.jobs:
+                    return
+                self._sleeper.back_off(0.01, lambda: False)
+
+    def _scan_into_backlog(self, is_start: bool) -> None:
         loop, previous = self._loop, self._previous
-        if loop.fullsync:
-            loop.fullsync, self._needs_sync = False, True
+        sync, loop.fullsync = is_start or loop.fullsync, False
+        self._scan_at = self._clock() + loop.polling_interval
+        if sync:
+            LOG.info("%s Agent out of sync with plugin!", loop.agent_type)
             self._backlog.retry_all_now()
-        sync = previous is None or (self._needs_sync and not self._backlog.paused)
+            self._batches.steps.l2population.joined.clear()
         with self._activity.doing("the scan"):
             scan = loop.scan_devices(previous=previous, sync=sync)
+            if is_start:  # Neutron has made a new firewall and a new endpoint
+                self._begin(scan["current"])
         if not isinstance(scan, DeviceInfo):  # a subclass made its own dict
             scan = DeviceInfo(scan)
             scan.replugged = diff_devices(previous, scan["current"], scan["timestamps"]).replugged
         self._backlog.add_scan(scan, previous["current"] if previous else None)
-        self._links.end_scan(scan["timestamps"])
-        if sync:
-            self._needs_sync = False
         # The backlog knows what is still to do, so a sync need not repeat this scan's changes.
         self._previous = {**scan, "updated": set(), "removed": set()}
-        return scan
+        self._batches.note_scan(scan)
+        self._links.end_scan(scan["timestamps"])
 
-    def _set_first_filters(self, devices: Iterable[Any]) -> None:
-        """Tell a new firewall driver of all devices at once.
+    def _begin(self, devices: set[Any]) -> None:
+        loop = self._loop
+        self._batches.filters.begin(devices)
+        if loop._scanner_repairs is not None and self._repairs is None:
+            self._repairs = Repairs(
+                loop, self._backlog, self._batches, self._links, self.jobs, self._clock
+            )
+        self._endpoint = loop.rpc_callbacks
+        around_each_rpc(self._endpoint, self._before_rpc, self._after_rpc)
+        self._scan_at = 0.0  # for the RPCs that came before that
 
-        Its first apply drops the rules of every port that it has not been told of.
-        So until this has worked for each device that has rules, nothing else may run.
-        """
-        self._activity.blocked_by("the first filters of the running ports")
-        try:
-            if devices:
-                self.runner.set_filters(dict.fromkeys(devices, Todo.ADD))
-        except Exception:
-            LOG.exception("Cannot set the filters of all devices; trying those that have rules")
-            if running := faults.having_old_rules(self._loop, devices):
-                self.runner.set_filters(dict.fromkeys(running, Todo.ADD))
-        self._activity.blocked_by(None)
-        self._firewall_is_new = False
-
-    def _run_batch(self, scan: Mapping[str, Any]) -> None:
-        sg_agent, paused = self._loop.sg_agent, self._backlog.paused
-        batch = self._backlog.take()
-        refilter = sg_agent.firewall_refresh_needed() and not paused
-        if batch or refilter:
-            if not self.runner.run(batch, scan):
-                self._note_outage()
-                return
-            has_port_update = any(todo == Todo.FILTER | Todo.UPDATE for todo in batch.values())
-            if refilter or has_port_update:
-                self._sleeper.note_rpc_work(self._loop.polling_interval)
-        if not self._needs_sync:
-            self._outages = 0
-
-    def _note_outage(self) -> None:
-        LOG.warning("Out of sync with the plugin; backing off before a sync")
-        self._needs_sync = True  # the outage may have swallowed updates
-        self._outages += 1
-        self._backlog.pause(OUTAGE_BACKOFF.delay(self._outages))
-
-    def _on_rpc(self, name: str, arguments: Mapping[str, Any]) -> None:
-        self._sleeper.wake_for_rpc()
+    def _before_rpc(self, name: str, arguments: Mapping[str, Any]) -> None:
+        steps = self._batches.steps
+        self._batches.filters.hear(name, arguments)
+        if self._repairs:
+            self._repairs.hear(name, arguments)
         # After a live migration Neutron takes the tap off its bridge on purpose.
-        if name == "binding_deactivate" and arguments.get("host") == faults.this_host():
+        if name == "binding_deactivate" and arguments.get("host") == this_host():
             self._links.note_inactive(device_of(arguments.get("port_id", "")))
+        # The server has counted no ACTIVE port here. Any that we have must be reported again.
+        if networks := steps.l2population.hear(name, arguments):
+            self._loop.rpc_callbacks.updated_devices.update(
+                device
+                for device, port in steps.ports.copy().items()
+                if port.is_up and port.details["network_id"] in networks
+            )
+
+    def _after_rpc(self) -> None:
+        self._scan_at = 0.0
+        self._sleeper.wake()

@@ -20,7 +20,8 @@ def update(
     configuration: dict[str, Any],
     parked: Mapping[Any, str],
     stuck: str | None,
-    counters: Mapping[str, int],
+    counters: Mapping[str, float],
+    damage: Mapping[str, str],
 ) -> None:
     """Put our entries in `configuration`, as many as fit, the most important first."""
     ours: dict[str, Any] = {
@@ -29,14 +30,15 @@ def update(
         "parked_devices": len(parked),
         **{f"scanner_{name}": count for name, count in counters.items()},
     }
-    named: dict[str, str] = {}
-    ours["scanner_parked"] = named
+    lists = {"scanner_parked": parked, "scanner_damage": damage}
+    ours.update({key: {} for key in lists})
     for key in ours:
         configuration.pop(key, None)
     for key, value in ours.items():
         _add_if_it_fits(configuration, configuration, key, value)
-    for device in sorted(parked, key=str)[:_MOST_NAMED]:
-        _add_if_it_fits(configuration, named, printable(device), parked[device][:_MOST_TEXT])
+    for key, causes in lists.items():
+        for name in sorted(causes, key=str)[:_MOST_NAMED]:
+            _add_if_it_fits(configuration, ours[key], printable(name), causes[name][:_MOST_TEXT])
 
 
 def _add_if_it_fits(whole: dict[str, Any], part: dict[str, Any], key: str, value: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from scanner.core.diff import DeviceInfo
@@ -23,9 +23,6 @@ OVERRIDES = (
     "daemon_loop",
     "scan_devices",
     "process_network_devices",
-    "treat_devices_added_updated",
-    "_process_device_if_exists",
-    "treat_devices_removed",
     "_report_state",
 )
 
@@ -33,15 +30,18 @@ OVERRIDES = (
 class ScannerLoopMixin(_Base):  # type: ignore[misc]
     """Goes before `CommonAgentLoop`, and overrides the methods in `OVERRIDES`.
 
-    It polls if the manager has no scanner. `scanner.neutron.batch` tells what
+    It polls if the manager has no scanner. `scanner.neutron.pipeline.batch` tells what
     happens to a device.
     """
 
     scanner_max_attempts = RetryPolicy.max_attempts
     scanner_retry_delay = RetryPolicy.retry_delay
     scanner_cooldown = RetryPolicy.cooldown
-    # Only `takeover` raises it: somebody else's steps may need each answer before they go on.
-    _scanner_max_rpcs = 1
+    # Only `takeover` raises it: somebody else's RPC clients may expect the loop's thread.
+    _scanner_max_rpcs = 0
+    # With False damage is only logged. With None, as for a manager that we do not know, it is
+    # not looked for.
+    _scanner_repairs: bool | None = None
     iter_num = 0  # Neutron has it only from 23 on
 
     @property
@@ -52,16 +52,18 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         return cast(Daemon, self.__dict__["_scanner_daemon"])
 
     def start(self) -> None:
-        self.__daemon.runner.stopping = False
+        self.__daemon.stopping = False
         super().start()
 
     def stop(self, graceful: bool = True) -> None:
-        self.__daemon.stop()
-        super().stop(graceful)
+        try:
+            super().stop(graceful)  # it can take half a minute, and taps may come meanwhile
+        finally:
+            self.__daemon.stop()
 
     def daemon_loop(self) -> None:
         LOG.info("%s Agent RPC Daemon Started, on l2-scanner", self.agent_type)
-        self.__daemon.runner.rpcs.most = self._scanner_max_rpcs
+        self.__daemon.jobs.most = self._scanner_max_rpcs
         self.__daemon.run(
             RetryPolicy(self.scanner_max_attempts, self.scanner_retry_delay, self.scanner_cooldown)
         )
@@ -70,17 +72,9 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         return self.__daemon.scan(previous, sync)
 
     def process_network_devices(self, device_info: Mapping[str, Any]) -> Any:
-        rest = self.__daemon.runner.report_replugged(device_info, super().treat_devices_removed)
-        return super().process_network_devices(rest)
-
-    def treat_devices_added_updated(self, devices: Collection[Any]) -> Any:
-        return self.__daemon.runner.fetch_and_wire(devices, super().treat_devices_added_updated)
-
-    def _process_device_if_exists(self, device_details: Mapping[str, Any]) -> None:
-        self.__daemon.runner.wire(device_details, super()._process_device_if_exists)
-
-    def treat_devices_removed(self, devices: Collection[Any]) -> Any:
-        return self.__daemon.runner.report_removed(devices, super().treat_devices_removed)
+        """For a caller other than our loop, which has reported the re-created devices already."""
+        self.__daemon.report_replugged(getattr(device_info, "replugged", ()))
+        return super().process_network_devices(device_info)
 
     def _report_state(self) -> None:
         try:

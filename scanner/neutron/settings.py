@@ -1,61 +1,111 @@
-"""Reads `[scanner]` from the config files of Neutron's agent."""
+"""Reads `[scanner]` from the config files of Neutron's agent, as `check-config` reads it.
+
+Nothing is registered with Neutron's own options, where a bad value would raise.
+"""
 
 from __future__ import annotations
 
-import difflib
+import copy
 import logging
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from oslo_config import cfg
 
-from scanner.config import options
+from scanner.config import dollars, inifile, options
+from scanner.config.inifile import DEFAULT, Entry
 from scanner.config.options import GROUP
+from scanner.config.textfile import read_text
 from scanner.core.errors import ConfigError
-from scanner.core.text import describe, printable
 
 LOG = logging.getLogger(__name__)
 
 RETRY_OPTIONS = ("max_attempts", "retry_delay", "cooldown")
-_OPTIONS = (*RETRY_OPTIONS, "receive_buffer", "max_rpcs")
+_OPTIONS = (*RETRY_OPTIONS, "receive_buffer", "max_rpcs", "repair")
+_BY_NAME = {option.name: option for option in options.OPTIONS}
 
 
 def read(conf: Any = cfg.CONF) -> dict[str, Any]:
-    """Return the options that count under Neutron, and warn of each key that will not."""
-    conf.register_opts([option for option in options.OPTIONS if option.name in _OPTIONS], GROUP)
-    for path, section, key in _keys(conf):
-        if advice := _advice(section, key):
-            where = printable(f'{path}: "{key}" in [{section}]')
-            LOG.warning("%s is ignored by l2-scanner; %s", where, advice)
-    try:
-        return {name: conf[GROUP][name] for name in _OPTIONS}
-    except (cfg.Error, ValueError) as error:
-        raise ConfigError(describe(error)) from None
+    """Return the options that count under Neutron, and warn of each entry that will not."""
+    ours: dict[str, Entry] = {}
+    defaults: dict[str, Entry] = {}
+    for entry in _entries(conf):
+        if advice := _advice(entry):
+            cause = f'"{entry.key}" in [{entry.section}] is ignored by l2-scanner; {advice}'
+            LOG.warning("%s", entry.problem(cause))
+        if entry.section == DEFAULT:
+            defaults[entry.key] = entry
+        elif entry.section == GROUP and entry.key in _BY_NAME:
+            last, ours[entry.key] = ours.get(entry.key, entry), entry
+            if last.path == entry.path and last.value != entry.value:
+                cause = f"{entry.key} is set differently on line {last.line}; this one counts"
+                LOG.warning("%s", entry.problem(cause))
+    return {name: _value_or_default(name, ours, defaults) for name in _OPTIONS}
 
 
-def _keys(conf: Any) -> Iterator[tuple[str, str, str]]:
-    """Yield the file, section and key of each entry, as oslo.config has read them."""
-    in_folders = (path for name in conf.config_dirs for path in sorted(Path(name).glob("*.conf")))
-    for path in [*(Path(name).expanduser() for name in conf.config_file), *in_folders]:
-        sections: dict[str, dict[str, list[str]]] = {}
+def _entries(conf: Any) -> Iterator[Entry]:
+    for path in _files(conf):
         try:
-            cfg.ConfigParser(str(path), sections).parse()
-        except (OSError, ValueError, cfg.ParseError):  # changed since the agent read it
-            continue
-        yield from ((str(path), section, key) for section in sections for key in sections[section])
+            yield from inifile.parse(read_text(path, inifile.MAX_BYTES), str(path))
+        except ConfigError as error:
+            LOG.warning("%s; l2-scanner takes no option from this file", error)
 
 
-def _advice(section: str, key: str) -> str | None:
-    """Say what is wrong with an entry that oslo.config passes over in silence."""
-    spelled = key.strip().lower().replace("-", "_").replace(" ", "_")
-    if section.lower() == GROUP:
-        if key in _OPTIONS:
+def _files(conf: Any) -> Iterator[Path]:
+    """Yield the files in the order of the command line, which oslo.config does not tell."""
+    words = (word.split("=", 1)[-1] if word.startswith("--") else word for word in sys.argv)
+    places = {word: place for place, word in enumerate(words)}
+    for name in sorted([*conf.config_file, *conf.config_dirs], key=lambda n: places.get(n, 0)):
+        path = Path(name).expanduser()
+        yield from sorted(path.glob("*.conf")) if path.is_dir() else [path]
+
+
+def _advice(entry: Entry) -> str | None:
+    """Say what is wrong with an entry that looks like ours, and does not count."""
+    if entry.section == GROUP:
+        if entry.key in _OPTIONS:
             return None
-        if close := difflib.get_close_matches(spelled, _OPTIONS, 1, 0.75):
-            return f'did you mean "{close[0]}"?'
+        if close := inifile.suggestion(entry.key, _OPTIONS, 0.75):
+            return f'did you mean "{close}"?'
         return f"under Neutron it reads only {', '.join(_OPTIONS)}"
-    is_near = difflib.get_close_matches(section.strip().lower(), [GROUP], 1, 0.75)
-    if is_near or (section.lower() in ("default", "agent") and spelled in _OPTIONS):
+    is_near = inifile.suggestion(entry.section, [GROUP], 0.75)
+    if is_near or (entry.section in (DEFAULT, "agent") and entry.key in _OPTIONS):
         return f"it belongs in [{GROUP}]"
     return None
+
+
+def _value_or_default(name: str, ours: dict[str, Entry], defaults: dict[str, Entry]) -> Any:
+    try:
+        return _value(name, ours, defaults)
+    except ConfigError as error:
+        problem = error
+    except (cfg.Error, ValueError, RecursionError) as error:
+        entry = ours.get(name)
+        cause = options.why_invalid(_BY_NAME[name], entry, error)
+        problem = entry.problem(cause) if entry else ConfigError(cause)
+    default = _BY_NAME[name].default
+    LOG.warning("%s; l2-scanner uses its default, %s", problem, options.show(default) or "unset")
+    return default
+
+
+def _value(name: str, ours: dict[str, Entry], defaults: dict[str, Entry]) -> Any:
+    """Have oslo.config convert one value, and follow its "$" references."""
+    may_name_others = name in ours and "$" in ours[name].value
+    entries = {
+        (GROUP, key): inifile.clean(entry, key in inifile.LISTS)
+        for key, entry in ours.items()
+        if key == name or may_name_others
+    }
+    conf = cfg.ConfigOpts()
+    group = copy.deepcopy(_BY_NAME)
+    # They go in as defaults. SELinux would deny the agent the scratch file that `loading` uses.
+    for entry in dollars.prepare(conf, entries, defaults).values():
+        if entry.section == DEFAULT:
+            conf.set_default(entry.key, entry.value)
+        elif entry.value:
+            group[entry.key].default = entry.value
+    conf.register_opts(list(group.values()), GROUP)
+    conf([], default_config_files=[], default_config_dirs=[])
+    return conf[GROUP][name]

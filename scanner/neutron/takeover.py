@@ -7,7 +7,7 @@ from typing import Any
 from scanner.core.errors import ScannerError
 from scanner.devices import DeviceScanner
 from scanner.neutron import settings
-from scanner.neutron.linuxbridge import LinuxBridgeMixin
+from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.loop import OVERRIDES, ScannerLoopMixin
 from scanner.neutron.manager import ScannerManagerMixin
 
@@ -36,7 +36,7 @@ def take_over(loop: Any) -> None:
 
     scope = {**_STOCK_MANAGERS[manager_name], "scanner_receive_buffer": options["receive_buffer"]}
     tuning = {f"scanner_{name}": options[name] for name in settings.RETRY_OPTIONS}
-    tuning["_scanner_max_rpcs"] = options["max_rpcs"]
+    tuning.update(_scanner_max_rpcs=options["max_rpcs"], _scanner_repairs=options["repair"])
     bases: tuple[type, ...] = ScannerManagerMixin, type(loop.mgr)
     if manager_name == "LinuxBridgeManager":
         bases = LinuxBridgeMixin, *bases

@@ -2,10 +2,8 @@
 
 import contextlib
 
-from scanner.netlink import namespace
 from tests.functional.host import Neighbour
 from tests.neutron.stack import LOCAL_IP
-from tests.neutron.vm import Vm
 
 NAME, ADDRESS = "other", "198.51.100.2"
 INSIDE = "ip", "netns", "exec", NAME
@@ -18,6 +16,7 @@ class OtherHost(contextlib.ExitStack):
         self.netns = self.enter_context(contextlib.closing(Neighbour(NAME)))
         stack.host.add("uplink", "macvlan", link=stack.host.link("veth0").ifindex)
         stack.host.move("uplink", NAME)
+        self.callback(self.netns.host.delete, "uplink")  # its namespace may outlive it for a while
         stack.run(*INSIDE, "ip", "address", "add", f"{ADDRESS}/24", "dev", "uplink")
         self.netns.host.set("uplink", up=True)
         settings = (
@@ -29,14 +28,16 @@ class OtherHost(contextlib.ExitStack):
         self.callback(stack.stop, NAME)
         stack.until(lambda: stack.heartbeat(NAME))
 
-    def boot(self, network):
-        """Return an ACTIVE port on this host, and the guest's end of its tap."""
-        port = self.stack.create("port", network_id=network, **{"binding:host_id": NAME})
-        vm = Vm(self.stack, port)
-        guest = namespace.inside(self.netns.path, lambda: self.netns.host.open_tap(vm.name))
+    def boot(self, network, **fields):
+        """Return an ACTIVE port on this host."""
+        vm = self.stack.port(**{**fields, "network_id": network, "binding:host_id": NAME})
+        vm.move_to(self)
+        vm.boot()
         vm.becomes("ACTIVE")
-        return vm, self.enter_context(open(guest, "r+b", buffering=0))
+        return vm
+
+    def forwarding(self, vni):
+        return self.stack.forwarding(vni, *INSIDE)
 
     def floods_to_us(self, vni):
-        entries = self.stack.run(*INSIDE, "bridge", "fdb", "show", "dev", f"vxlan-{vni}")
-        return f"00:00:00:00:00:00 dst {LOCAL_IP} " in entries
+        return f"00:00:00:00:00:00 dst {LOCAL_IP} " in self.forwarding(vni)

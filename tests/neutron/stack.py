@@ -56,6 +56,9 @@ root_helper = env
 connection = {DATABASES}/neutron
 [oslo_concurrency]
 lock_path = {{folder}}
+[oslo_messaging_rabbit]
+# True only for Neutron 20, where such a thread can deadlock eventlet's locks.
+heartbeat_in_pthread = false
 [quotas]
 quota_network = -1
 quota_port = -1
@@ -106,8 +109,13 @@ def listens(port):
         return sock.connect_ex(("127.0.0.1", port)) == 0
 
 
+def _connect():
+    # Tests poll with it, and making a TLS context for each connection would load the machine.
+    return pymysql.connect(host="127.0.0.1", user="root", autocommit=True, ssl_disabled=True)
+
+
 def sql(statement, *values):
-    with pymysql.connect(host="127.0.0.1", user="root", autocommit=True) as connection:
+    with _connect() as connection:
         cursor = connection.cursor()
         cursor.execute(statement, values or None)
         return cursor.fetchall()
@@ -143,6 +151,10 @@ class Stack:
         self.nova = FakeNova()
         self.config = folder / "neutron.conf"
         self.configure(settings)
+        # The tests make Nova's calls, without its role.
+        calls = "create_port_binding", "activate", "delete_port_binding"
+        calls += ("update_port:binding:profile",)
+        (folder / "policy.yaml").write_text("".join(f"'{call}': ''\n" for call in calls))
         self.kind = KINDS[0]
         self.networks = {}
 
@@ -173,7 +185,8 @@ class Stack:
 
     def start_rabbitmq(self):
         (self.folder / "plugins").write_text("[].")
-        self.spawn("epmd", "epmd")  # or RabbitMQ starts one that outlives it
+        if "epmd" not in self.processes:
+            self.spawn("epmd", "epmd")  # or RabbitMQ starts one that outlives it
         no_spinning = "+sbwt none +sbwtdcpu none +sbwtdio none"
         self.spawn(
             "rabbitmq",
@@ -216,6 +229,21 @@ class Stack:
         self.until(lambda: listens(9696))
         self.api("GET", "agents")  # a server whose first query is for a port answers 500
 
+    def lose_the_call_about(self, vm):
+        """Boot `vm`, and restart the server once it has taken the agent's first call."""
+        with self.hanging_call(vm, "securitygrouprules"):
+            self.stop("server")
+        self.start_server()
+
+    @contextlib.contextmanager
+    def hanging_call(self, vm, table):
+        """Boot `vm`, and hold up the agent's call for which the server reads `table`."""
+        with _connect() as database:
+            database.cursor().execute(f"LOCK TABLES neutron.{table} WRITE")
+            vm.boot()
+            self.until(lambda: "Waiting for table" in str(sql("SHOW PROCESSLIST")))
+            yield
+
     def agent_command(self, launcher=False, extensions=(), settings=""):
         """Return the command of an agent of `self.kind`, having written its own config file."""
         own = self.folder / f"agent-{uuid.uuid4()}.ini"
@@ -239,6 +267,15 @@ class Stack:
         (self.folder / "agent.out").write_text("")
         self.spawn("agent", *self.agent_command(**how), *flags)
         self.until(self.heartbeat)
+
+    @contextlib.contextmanager
+    def agent_stopped(self):
+        """Kill the agent, and afterwards start it again as it was, with a new log."""
+        command = self.processes["agent"].args
+        self.stop("agent")
+        yield
+        (self.folder / "agent.out").write_text("")
+        self.spawn("agent", *command)
 
     def start_empty(self, kind):
         """End the agent and delete every VM's device, for an agent of `kind` to start on."""
@@ -300,6 +337,19 @@ class Stack:
 
         return until(checked, patience, every)
 
+    def until_equal(self, read, wanted, what):
+        found = []
+        with contextlib.suppress(AssertionError):
+            self.until(lambda: found.append(read()) or found[-1] == wanted, patience=60, every=0.3)
+        last = found[-1]
+        assert last == wanted, f"{what}: extra {last - wanted}, missing {wanted - last}"
+
+    def forwarding(self, vni, *inside):
+        """Return the entries that Neutron has set on a VXLAN device."""
+        lines = self.run(*inside, "bridge", "fdb", "show").splitlines()
+        ours = [line.replace(f" dev vxlan-{vni}", "") for line in lines if f"vxlan-{vni} " in line]
+        return "\n".join(sorted(line for line in ours if " dst " in line and "permanent" in line))
+
     def api(self, method, path, body=None):
         return request(method, f"http://127.0.0.1:9696/v2.0/{path}", body)
 
@@ -316,6 +366,34 @@ class Stack:
         subnet = {"cidr": "10.0.0.0/16", "ip_version": 4, "enable_dhcp": False}
         self.create("subnet", network_id=network, **subnet)
         return network
+
+    def add_group(self, *protocols):
+        """Return a security group that lets all out, and `protocols` in from anywhere."""
+        made = self.create("security_group", name="group")
+        group = made["id"]
+        # From Neutron 23 on, the usual egress rules come from rows that only migrations make.
+        for family in () if made["security_group_rules"] else ("IPv4", "IPv6"):
+            fields = {"security_group_id": group, "direction": "egress", "ethertype": family}
+            self.create("security_group_rule", **fields)
+        for protocol in protocols:
+            self.allow(group, protocol)
+        return group
+
+    def allow(self, group, protocol, version=4, **fields):
+        fields.update(direction="ingress", protocol=protocol, ethertype=f"IPv{version}")
+        self.create("security_group_rule", security_group_id=group, **fields)
+
+    def ingress_rules(self, group, **fields):
+        rules = self.api("GET", f"security-group-rules?security_group_id={group}&direction=ingress")
+        rules = [
+            {**r, "protocol": (r["protocol"] or "").removeprefix("ipv6-")}
+            for r in rules["security_group_rules"]
+        ]
+        return [rule["id"] for rule in rules if fields.items() <= rule.items()]
+
+    def revoke(self, group, **fields):
+        for rule in self.ingress_rules(group, **fields):
+            self.api("DELETE", f"security-group-rules/{rule}")
 
     def port(self, **fields):
         return self.ports(1, **fields)[0]
@@ -337,9 +415,9 @@ class Stack:
         vm.becomes("ACTIVE")
         return vm
 
-    def barrier(self):
+    def barrier(self, **fields):
         """Return once the agent has been through a whole pass that began after this call."""
-        self.booted()
+        return self.booted(**fields)
 
     def close(self):
         for name in reversed(list(self.processes)):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import logging
+import re
 import subprocess
 import threading
 
@@ -10,7 +11,7 @@ import pytest
 from neutron.privileged.agent.linux import utils
 
 from scanner.neutron import ScannerManagerMixin
-from scanner.neutron.linuxbridge import LinuxBridgeMixin
+from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from tests.helpers import until
 from tests.neutron.frames import Wire, arp_request, guest
 from tests.neutron.stack import KINDS
@@ -18,6 +19,7 @@ from tests.neutron.stack import KINDS
 pytestmark = pytest.mark.each_release
 
 if "linuxbridge" in KINDS:
+    from neutron.plugins.ml2.drivers.linuxbridge.agent import arp_protect
     from neutron.plugins.ml2.drivers.linuxbridge.agent import linuxbridge_neutron_agent as agent
 
 MAC, ADDRESS = "fa:16:3e:00:00:01", "10.0.0.1"
@@ -72,7 +74,7 @@ class Programs:
         text = data and data.decode()
         self.run.append((command, text))
         done = subprocess.run(
-            self.before(command, text), input=text, capture_output=True, text=True
+            [*map(str, self.before(command, text))], input=text, capture_output=True, text=True
         )
         return done.stdout, done.stderr, done.returncode
 
@@ -89,7 +91,8 @@ def stock(programs):
 
 
 @pytest.fixture
-def ours(programs):
+def ours(programs, monkeypatch):
+    monkeypatch.setattr(arp_protect, "_delete_vif_mac_rules", arp_protect._delete_vif_mac_rules)
     bases = LinuxBridgeMixin, ScannerManagerMixin, agent.LinuxBridgeManager
     manager = object.__new__(type("Manager", bases, {}))
     with manager.device_scanner:
@@ -98,7 +101,8 @@ def ours(programs):
 
 def set_up(manager, ports):
     """Do what the loop does with a group, and return the devices that failed."""
-    getattr(manager, "prepare_anti_spoofing", len)(ports)
+    if len(ports) > 1 and getattr(manager, "try_to_protect_all", lambda _: False)(ports):
+        return set()
     failed = {details["device"] for details in ports}
     for details in ports:
         with contextlib.suppress(Exception):
@@ -174,8 +178,7 @@ class TestAntiSpoofing:
         set_up(ours, [port("tap0")])
         before = rules()
         group = [port("tap0", allowed_address_pairs=pairs(1)), port("tap1", **bad), port("tap2")]
-        ours.prepare_anti_spoofing(group)
-        assert rules() == before
+        assert not ours.try_to_protect_all(group) and rules() == before
 
         programs.run.clear()
         for details in group[::2]:
@@ -187,7 +190,7 @@ class TestAntiSpoofing:
         set_up(ours, [port("tap0"), port("tap1")])
         ebtables("-A OUTPUT -j neutronMAC-tap1")  # so that this chain cannot be deleted
         before = rules()
-        ours.prepare_anti_spoofing([port(f"tap{n}", port_security_enabled=False) for n in (0, 1)])
+        ours.try_to_protect_all([port(f"tap{n}", port_security_enabled=False) for n in (0, 1)])
 
         assert rules() == before
 
@@ -240,7 +243,50 @@ class TestAntiSpoofing:
         assert list(life(ours, PORTS[:3])) == wanted
         (warning,) = stock_way_warnings(caplog)
         assert cause in warning
-        assert [command for command, _ in programs.run].count(program) <= 4
+
+    def test_the_quick_way_is_back_as_soon_as_the_restore_works(self, ours, programs):
+        programs.before = lambda command, text: ["false"] if text else command
+        list(life(ours, PORTS[:3]))
+        programs.before = lambda command, text: command
+        programs.run.clear()
+        set_up(ours, [port("tap0"), port("tap1")])
+
+        assert [command[0] for command, _ in programs.run] == ["ebtables", RESTORE]
+
+    def test_no_list_of_macs_follows_a_longer_one(self, ours, programs):
+        set_up(ours, [port(f"tap{n}", allowed_address_pairs=pairs(n)) for n in (2, 0, 4, 1)])
+        (text,) = (text for _, text in programs.run if text)
+
+        assert [macs.count(",") for macs in re.findall(r"among-src (\S+)", text)] == [0, 1, 2, 4]
+
+    @pytest.mark.parametrize("way", ["quick", "stock"])
+    def test_an_update_works_where_neutron_deletes_a_mac_rule_as_21_0_does(
+        self, stock, ours, programs, monkeypatch, way
+    ):
+        def delete_by_its_text(device, listing):
+            for rule in (line for line in listing if f"-i {device} --among-src" in line):
+                arp_protect.ebtables(["-D", f"neutronMAC-{device}", *rule.split()])
+
+        def before(command, text):
+            assert not ("-D" in command and "--among-src" in command), "it would hang"
+            return ["false"] if text and way == "stock" else command
+
+        wanted = list(life(stock, PORTS[:4]))
+        monkeypatch.setattr(arp_protect, "_delete_vif_mac_rules", delete_by_its_text)
+        programs.before = before
+
+        assert list(life(ours, PORTS[:4])) == wanted
+
+    @pytest.mark.parametrize("chain", ["neutronMAC-tap0", "neutronARP-tap0", "PREROUTING", ""])
+    def test_a_flushed_chain_is_made_again_for_a_re_created_tap(self, host, ours, chain):
+        host.add_tap("tap0")
+        set_up(ours, [port("tap0")])
+        wanted = rules()
+        ebtables(f"-F {chain}")
+        host.rebuild("tap0")
+        set_up(ours, [port("tap0")])
+
+        assert rules() == wanted
 
     @pytest.mark.parametrize(("mtu", "up", "calls"), [(1500, False, 0), (1400, True, 2)])
     def test_a_link_is_set_only_if_that_changes_it(self, host, ours, mocker, mtu, up, calls):

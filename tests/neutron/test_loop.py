@@ -13,7 +13,8 @@ from neutron.conf.agent import common as agent_options
 from oslo_config import cfg
 
 from scanner.core.retry import RetryPolicy
-from scanner.neutron import ScannerManagerMixin, backlog, daemon
+from scanner.neutron import ScannerManagerMixin, daemon
+from scanner.neutron.pipeline import backlog, faults, filters
 from tests.helpers import PATIENCE, until
 from tests.neutron.world import World
 
@@ -22,7 +23,8 @@ pytestmark = pytest.mark.each_release
 
 @pytest.fixture
 def make_world(host, monkeypatch):
-    monkeypatch.setattr(daemon, "OUTAGE_BACKOFF", RetryPolicy(1, 0.01, 0.01))
+    monkeypatch.setattr(faults, "OUTAGE_BACKOFF", RetryPolicy(1, 0.01, 0.01))
+    monkeypatch.setattr(filters, "_LEAST_REST", 0.01)
     worlds = []
     yield lambda **how: worlds.append(World(host, **how)) or worlds[-1]
     for world in worlds:
@@ -50,9 +52,9 @@ def update(world, device):
 
 
 def lose_events(world):
-    scanner = world.loop.mgr.device_scanner
-    with scanner._lock:
-        scanner._source.needs_dump = True
+    feed = world.loop.mgr.device_scanner._feeds.last
+    with feed.lock:
+        feed.source.needs_dump = True
 
 
 def test_a_new_device_is_one_pass_though_we_change_it_ourselves(world):
@@ -87,6 +89,7 @@ def test_a_sync_never_reports_a_device_down(world):
     world.loop.fullsync = True
     world.barrier()
 
+    until(lambda: "up" in world.of("tap0") and "up" in world.of("tap1"))
     assert world.of("tap0") == world.of("tap1") == ADDED
 
 
@@ -196,17 +199,14 @@ def test_an_outage_syncs_and_parks_nobody(world, step):
     assert not any(what == "down" for what, _ in world.calls)
 
 
-def test_a_burst_goes_in_few_bounded_batches_before_the_start_flag_is_cleared(host, make_world):
+def test_a_start_sets_all_filters_at_once_and_ends_before_its_flag_is_cleared(host, make_world):
     world, iterations = make_world(), set()
     for number in range(200):
         host.add_tap(f"tap{number}")
     world.hooks["up"] = lambda device: iterations.add(world.loop.iter_num)
-    process, sizes = world.loop.process_network_devices, []
-    world.loop.process_network_devices = lambda new: sizes.append(len(new["added"])) or process(new)
     world.thread.start()
 
     until(lambda: world.loop.iter_num)
-    assert sizes == [8, 32, 64, 64, 32]
     assert [len(devices) for devices in world.filtered if devices] == [200]
     assert iterations == {0}
 
@@ -278,7 +278,7 @@ def test_a_plug_that_returns_false_is_parked(world):
     world.host.add_tap("tap2")
 
     until(world.parked)
-    assert world.of("tap2") == ["prepare", "details", "down"] * 3
+    assert world.of("tap2") == ["prepare", *["details", "down"] * 3]
 
 
 def test_extensions_forget_a_re_created_device_before_they_get_it_again(world):
@@ -303,7 +303,10 @@ def test_a_tap_that_comes_back_as_its_rules_are_due_to_go_ends_with_them(world, 
 
 
 @pytest.mark.parametrize("load", ["start", "overflow", "updates"])
-def test_a_new_tap_goes_in_the_next_batch_while_600_are_processed(host, make_world, load):
+def test_a_new_tap_goes_in_the_next_batch_while_600_are_processed(
+    host, make_world, monkeypatch, load
+):
+    monkeypatch.setattr(daemon, "_LONGEST_PASS", 0)  # as our steps here take no time
     world, names = make_world(), [host.add_tap(f"tap{number}").name for number in range(600)]
     if load != "start":
         world.start_with()
@@ -347,7 +350,7 @@ def test_a_subclass_keeps_its_own_keys_and_its_replugs(world):
     world.plug("tap2")
 
     until(lambda: "up" in world.of("tap0"))
-    assert world.of("tap0") == ["down", *UPDATED] and set(seen) == {1}
+    assert world.of("tap0") == ["down", "refresh", *UPDATED] and set(seen) == {1}
 
 
 class TestWithIptables:

@@ -86,9 +86,12 @@ class World:
         self.calls.clear()
 
     def barrier(self):
+        """Wait until the loop has seen all that came before, and has tried all of its work."""
         for _ in range(2):
             self.barriers += 1
+            idle_passes = self.loop.iter_num
             self.plug(f"tapz{self.barriers}")
+        until(lambda: self.loop.iter_num > idle_passes)  # as new taps go ahead of other work
 
     def parked(self):
         self.loop._report_state()

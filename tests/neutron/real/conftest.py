@@ -1,8 +1,13 @@
+import subprocess
+
 import pytest
 
 from tests.functional.conftest import NO_NAMESPACES
 from tests.helpers import cannot_run
 from tests.neutron.stack import KINDS, RELEASE, running
+
+OURS = ["l2_scanner"]
+linuxbridge_only = "linuxbridge" in KINDS  # for a module's `__test__`
 
 
 @pytest.fixture(scope="package")
@@ -36,3 +41,7 @@ def only(kind):
     if kind not in KINDS:
         return lambda test: None
     return pytest.mark.parametrize("stack", [kind], indirect=True, scope="module")
+
+
+def rules():
+    return subprocess.check_output(["iptables-save"], text=True)

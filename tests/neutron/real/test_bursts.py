@@ -2,18 +2,18 @@
 
 import contextlib
 import re
-import signal
 import subprocess
 
 import pytest
 
+from tests.neutron.damage import paused
 from tests.neutron.frames import Wire, arp_request, guest
 from tests.neutron.other_host import ADDRESS, OtherHost
+from tests.neutron.real.conftest import OURS
 from tests.neutron.stack import KINDS
 
 pytestmark = pytest.mark.timeout(600)
 
-OURS = ["l2_scanner"]
 MANY = [{"ip_address": f"10.8.0.{n}", "mac_address": f"fa:16:3e:08:00:0{n}"} for n in range(9)]
 PAIRS = [[], MANY, [{"ip_address": "0.0.0.0/0"}], [{"ip_address": "2001:db8:1::/64"}]]
 
@@ -37,16 +37,6 @@ def rules():
                 chain, taps = line.removeprefix("-A ").split()[0], re.findall(r"tap[-\w]{11}", line)
                 chains.setdefault((program, table, chain, *taps[:1]), []).append(line)
     return chains
-
-
-@contextlib.contextmanager
-def paused(stack):
-    """Make all that happens meanwhile reach the agent at once."""
-    stack.signal("agent", signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        stack.signal("agent", signal.SIGCONT)
 
 
 class TestBursts:
@@ -86,8 +76,9 @@ class TestBursts:
         stock = list(life([]))
         assert all(text in str(stock[1]) for text in ("10.9.9.9", "2001:db8:1::/64", "10.8.0.8"))
         assert list(life(OURS)) == stock
-        assert "in the stock way" not in stack.log()
+        assert not re.search("in the stock way|epairing|look for damage", stack.log())
 
+    @pytest.mark.newest_only
     def test_a_port_is_filtered_and_cannot_spoof_by_the_time_nova_hears(self, stack, monkeypatch):
         stack.start_agent(extensions=OURS)
         listener = stack.booted(port_security_enabled=False)

@@ -9,7 +9,7 @@ import pytest
 from tests.neutron.real.conftest import only
 from tests.neutron.stack import sql
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.newest_only]
 
 
 @contextlib.contextmanager
@@ -118,7 +118,7 @@ def test_a_hung_ebtables_shows_in_the_heartbeat_and_the_log(stack):
 
         stuck = stack.until(lambda: stack.heartbeat()["scanner_stuck"], every=1)
         # An earlier test's tap may be losing its rules.
-        assert f"wiring device {vm.name}" in stuck or "removing the anti-spoofing" in stuck
+        assert f"step PROTECT for [{vm.name}]" in stuck or re.search("UNFILTER|for damage", stuck)
         assert re.search("WARNING .* has been stuck for 3", stack.log())
     finally:
         hanging.unlink()

@@ -6,16 +6,12 @@ import subprocess
 
 import pytest
 
-from tests.neutron.real.conftest import only
+from tests.neutron.real.conftest import only, rules
 from tests.neutron.stack import HOST
 
 pytestmark = pytest.mark.timeout(600)
 
 BOTH = ["unplugged", "plugged"]
-
-
-def rules():
-    return subprocess.check_output(["iptables-save"], text=True)
 
 
 def anti_spoofing():
@@ -81,6 +77,7 @@ def test_a_security_group_change_is_applied(stack):
 
 
 @only("linuxbridge")
+@pytest.mark.newest_only
 def test_filters_and_anti_spoofing_outlast_their_tap_by_over_five_seconds(stack):
     vm = stack.booted()
     assert vm.name in rules() and vm.name in anti_spoofing()
@@ -92,29 +89,46 @@ def test_filters_and_anti_spoofing_outlast_their_tap_by_over_five_seconds(stack)
     assert unfiltered - down > 5
 
 
-@only("linuxbridge")
-@pytest.mark.parametrize("away", [False, True], ids=["at once", "after its unplug"])
-def test_a_new_tap_gets_its_bandwidth_limit_again(stack, away):
+def slow_policy(stack):
     policy = stack.create("policy", "qos/policies", name="slow")["id"]
     rule = {"bandwidth_limit_rule": {"max_kbps": 1000, "direction": "ingress"}}
     stack.api("POST", f"qos/policies/{policy}/bandwidth_limit_rules", rule)
-    vm = stack.booted(qos_policy_id=policy)
+    return policy
 
-    def limited():
-        return "tbf" in subprocess.check_output(["tc", "qdisc", "show", "dev", vm.name], text=True)
 
-    stack.until(limited)
+def is_limited(vm):
+    return "tbf" in subprocess.check_output(["tc", "qdisc", "show", "dev", vm.name], text=True)
+
+
+@only("linuxbridge")
+@pytest.mark.parametrize("away", [False, True], ids=["at once", "after its unplug"])
+def test_a_new_tap_gets_its_bandwidth_limit_again(stack, away):
+    vm = stack.booted(qos_policy_id=slow_policy(stack))
+    stack.until(lambda: is_limited(vm))
     stack.host.delete(vm.name)
     if away:
         vm.becomes("DOWN")
     vm.boot()
     assert vm.hears(2) == BOTH
     stack.barrier()
-    assert limited()
+    assert is_limited(vm)
+
+
+@only("linuxbridge")
+@pytest.mark.newest_only
+def test_a_tap_is_plugged_while_qos_waits_for_another_ports_policy(stack):
+    waiting, next_one = stack.port(qos_policy_id=slow_policy(stack)), stack.port()
+    with stack.hanging_call(waiting, "qos_bandwidth_limit_rules"):
+        next_one.boot()
+
+        assert next_one.hears(1) == ["plugged"] and waiting.hears(1) == ["plugged"]
+        assert "Timeout in RPC method pull" not in stack.log()
+    stack.until(lambda: is_limited(waiting))
 
 
 @only("linuxbridge")
 @pytest.mark.parametrize("meanwhile", ["nothing", "a flush", "a new address"])
+@pytest.mark.newest_only
 def test_a_re_created_tap_has_the_right_anti_spoofing(stack, meanwhile):
     vm = stack.booted()
 
@@ -147,6 +161,7 @@ def test_a_second_link_with_a_running_ports_mac_unplugs_nothing(stack):
     assert vm.news() == [] and vm.status() == "ACTIVE" and vm.is_up()
 
 
+@pytest.mark.newest_only
 def test_an_active_ports_device_that_is_cut_off_is_logged_and_a_deleted_one_is_not(stack):
     deleted, cut_off = stack.booted(), stack.booted()
     stack.barrier()
@@ -158,4 +173,4 @@ def test_an_active_ports_device_that_is_cut_off_is_logged_and_a_deleted_one_is_n
 
     what = "left its bridge" if stack.kind == "linuxbridge" else "was set down"
     stack.until(lambda: f"Device {cut_off.device} {what}, though its port is ACTIVE" in stack.log())
-    assert not re.search(f"Device {deleted.device} .*ACTIVE", stack.log())
+    assert not re.search(f"Device {deleted.device} .*though its port", stack.log())

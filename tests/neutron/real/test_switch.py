@@ -11,6 +11,15 @@ from tests.neutron.stack import BIN, KINDS, PATIENCE, RELEASE
 pytestmark = pytest.mark.timeout(600)
 
 OURS, STOCK = "Daemon Started, on l2-scanner", "Daemon Started!"
+NO_NETLINK = """
+import sys
+
+def deny(event, arguments):
+    if event == "socket.bind" and sys._getframe(1).f_globals["__name__"].startswith("scanner."):
+        raise PermissionError(13, "Permission denied")
+
+sys.addaudithook(deny)
+"""
 
 
 @pytest.fixture
@@ -23,11 +32,11 @@ def stack(server):
     "how",
     [
         pytest.param({}, id="extension", marks=pytest.mark.each_release),
-        pytest.param({"launcher": True}, id="both"),
+        pytest.param({"launcher": True}, id="both", marks=pytest.mark.newest_only),
     ],
 )
 def test_it_takes_over_once_reloads_on_sighup_and_ends_on_sigterm(stack, how):
-    stack.start_agent(extensions=["l2_scanner"], settings="[scanner]\nmax-attempts = 3\n", **how)
+    stack.start_agent(extensions=["l2_scanner"], settings="[scanner]\nmax_atempts = 3\n", **how)
     agent, vm = stack.processes["agent"], stack.booted()
     vm.rebuild(same_ifindex=True)
 
@@ -35,7 +44,7 @@ def test_it_takes_over_once_reloads_on_sighup_and_ends_on_sigterm(stack, how):
     (shown,) = stack.api("GET", "agents")["agents"]
     assert shown["configurations"]["scanner_version"] == scanner.__version__
     assert stack.log().count(OURS) == 1 and STOCK not in stack.log()
-    assert stack.log().count('"max-attempts" in [scanner] is ignored') == 1
+    assert stack.log().count('"max_atempts" in [scanner] is ignored') == 1
     assert " DEBUG " not in stack.log()
 
     with open(agent.args[-1], "a") as own_config:
@@ -64,14 +73,18 @@ def test_a_launcher_logs_under_the_stock_name_and_ends_on_sigterm(stack, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_stock_loop_runs_if_we_cannot_and_misses_what_ours_reports(stack, kind):
+@pytest.mark.newest_only
+def test_the_stock_loop_runs_if_we_cannot_and_misses_what_ours_reports(stack, kind, monkeypatch):
     stack.start_empty(kind)
     # A heartbeat empties the stock macvtap manager's map under a running pass, which resyncs.
-    settings = "report_interval = 1800\n[scanner]\ncooldown = soon\n"
-    stack.start_agent(extensions=["l2_scanner"], settings=settings)
+    settings = "report_interval = 1800\n"
+    (stack.folder / "sitecustomize.py").write_text(NO_NETLINK)
+    with monkeypatch.context() as patches:
+        patches.setenv("PYTHONPATH", str(stack.folder), prepend=":")
+        stack.start_agent(extensions=["l2_scanner"], settings=settings)
     vm, heard = stack.booted(), []
     (why,) = (line for line in stack.log().splitlines() if "cannot take over" in line)
-    assert "cooldown" in why and STOCK in stack.log()
+    assert "Permission denied" in why and STOCK in stack.log()
     assert "scanner_version" not in stack.heartbeat()
 
     for same_ifindex in (False, True):

@@ -2,9 +2,8 @@ import pytest
 
 from scanner import DeviceInfo
 from scanner.core.retry import RetryPolicy
-from scanner.neutron.backlog import Backlog, Todo
+from scanner.neutron.pipeline.backlog import AFTER_FETCH, Backlog, Step
 
-ADD = Todo.FILTER | Todo.ADD
 MANY = {f"old{number}" for number in range(600)}
 
 
@@ -19,154 +18,154 @@ def scan(backlog, known=(), added=(), updated=(), removed=(), replugged=()):
     backlog.add_scan(info, known)
 
 
-def work(backlog):
-    batch = backlog.take()
-    for device, todo in batch.items():
-        backlog.done(device, todo)
-    return batch
+def take(backlog, size=1000):
+    return backlog.take(lambda kind: size) or (None, [])
 
 
-def test_a_step_stays_until_it_has_worked(backlog):
+def work(backlog, size=1000):
+    step, batch = take(backlog, size)
+    for each in batch:
+        backlog.done(each)
+    return step, [each.device for each in batch]
+
+
+def steps(backlog):
+    return list(iter(lambda: work(backlog)[0], None))
+
+
+def test_a_device_is_in_one_batch_at_a_time(backlog):
     scan(backlog, added=["a"])
+    _, (running,) = take(backlog)
 
-    assert backlog.take() == work(backlog) == {"a": ADD}
-    assert backlog.take() == {} and backlog.seconds_to_next() is None
-
-
-def test_batches_grow_through_a_burst_and_start_small_again(backlog):
-    for _ in range(2):
-        scan(backlog, added=range(200))
-
-        assert [len(work(backlog)) for _ in range(6)] == [8, 32, 64, 64, 32, 0]
+    assert take(backlog) == (None, [])
+    backlog.done(running)
+    assert steps(backlog) == [Step.FETCH] and "a" not in backlog
 
 
-def test_a_very_long_queue_takes_few_batches(backlog):
-    scan(backlog, added=range(10_000))
+def test_an_update_that_comes_while_its_step_runs_is_not_lost(backlog):
+    scan(backlog, updated=["a"])
+    _, (running,) = take(backlog)
+    scan(backlog, updated=["a"])
+    backlog.done(running)
 
-    assert [len(work(backlog)) for _ in range(7)] == [8, 32, 128, 512, 2048, 7272, 0]
+    assert steps(backlog) == [Step.FILTER, Step.FETCH]
+
+
+def test_a_device_ends_its_round_before_it_begins_the_next(backlog):
+    scan(backlog, added=["a"])
+    work(backlog)
+    _, (fetching,) = take(backlog)
+    scan(backlog, updated=["a"])
+    backlog.follow_with(fetching, AFTER_FETCH)
+    backlog.done(fetching)
+
+    assert steps(backlog) == [*AFTER_FETCH, Step.FILTER, Step.FETCH]
 
 
 @pytest.mark.parametrize(
     "load",
-    [{"known": None, "added": MANY}, {"known": MANY, "added": MANY}, {"updated": MANY}],
-    ids=["start", "sync", "updates"],
+    [{"known": None, "added": MANY}, {"added": MANY}, {"updated": MANY}],
+    ids=["start", "burst", "updates"],
 )
 @pytest.mark.parametrize("news", ["added", "removed", "replugged", "updated"])
-def test_fresh_work_goes_in_the_next_batch_however_long_the_rest_has_waited(
-    backlog, clock, load, news
-):
+def test_news_of_one_device_goes_ahead_of_a_crowd(backlog, clock, load, news):
     scan(backlog, **load)
-    work(backlog)
-    clock.now += 1000
+    for _ in range(20):
+        work(backlog, 8)
+    clock.now += 20
     scan(backlog, **{news: ["new"]})
 
-    assert list(work(backlog)) == ["new"]
+    assert work(backlog, 1)[1] == ["new"]
 
 
 def test_a_burst_of_new_devices_goes_ahead_of_older_updates(backlog, clock):
-    scan(backlog, updated=MANY)
-    work(backlog)
+    backlog.add_updates(MANY, [Step.FETCH])
+    work(backlog, 8)
     clock.now += 60
     scan(backlog, added=range(20))
 
-    assert [*work(backlog), *work(backlog)][:20] == list(range(20))
+    assert all(isinstance(work(backlog, 1)[1][0], int) for _ in range(40))
 
 
-def test_in_one_scan_removals_go_first_then_new_devices_then_updates(backlog):
-    scan(backlog, added=["new"], updated=MANY, removed=["gone"])
-
-    assert list(work(backlog)) == ["gone"]
-    assert next(iter(work(backlog))) == "new"
-
-
-def test_endless_fresh_work_does_not_starve_a_sync(backlog):
+def test_endless_news_does_not_starve_a_sync(backlog, clock):
     scan(backlog, known=None, added=["old"])
-    taken = []
-    for number in range(5):
+    for number in range(2000):
         scan(backlog, added=[number])
-        taken += work(backlog)
+        work(backlog, 1)
+        clock.now += 1
 
-    assert taken == [0, 1, 2, 3, "old"]
-
-
-def test_fresh_work_that_passed_over_nothing_costs_no_later_work_its_turn(backlog):
-    for number in range(10):
-        scan(backlog, updated=[number])
-        work(backlog)
-    scan(backlog, updated=MANY)
-    work(backlog)
-    scan(backlog, added=["new"])
-
-    assert list(work(backlog)) == ["new"]
+    assert "old" not in backlog
 
 
 def test_a_removal_is_reported_at_once_and_loses_its_filters_later(backlog, clock):
     scan(backlog, removed=["a"])
-    assert work(backlog) == {"a": Todo.REPORT_DOWN}
+    assert steps(backlog) == [Step.DOWN] and backlog.waits() == []
 
     clock.now += 5
-    assert work(backlog) == {}
-    clock.now += backlog.seconds_to_next()
-    assert work(backlog) == {"a": Todo.REMOVE_FILTERS} and backlog.seconds_to_next() is None
+    assert steps(backlog) == []
+    clock.now = max(backlog.due_times())
+    assert steps(backlog) == [Step.UNFILTER] and "a" not in backlog
 
 
-@pytest.mark.parametrize("reported", [False, True])
-def test_a_device_that_comes_back_keeps_its_filters_and_is_reported_down_once(backlog, reported):
+@pytest.mark.parametrize("report", ["waits", "has worked", "fails"])
+def test_a_device_that_comes_back_keeps_its_filters_and_is_reported_down(backlog, clock, report):
     scan(backlog, removed=["a"])
-    if reported:
-        work(backlog)
+    running = [] if report == "waits" else take(backlog)[1]
     scan(backlog, added=["a"])
+    for each in running:
+        backlog.done(each) if report == "has worked" else backlog.postpone(each, 0)
+    clock.now += 100
 
-    down = Todo.NOTHING if reported else Todo.REPORT_DOWN
-    assert work(backlog) == {"a": down | ADD | Todo.UPDATE}
-    assert backlog.seconds_to_next() is None
+    assert steps(backlog) == [Step.DOWN] * (report != "has worked") + [Step.FILTER, Step.FETCH]
 
 
-def test_a_new_device_that_is_re_created_still_gets_its_filters(backlog):
+def test_the_failed_step_of_a_device_that_has_gone_is_not_run_again(backlog):
     scan(backlog, added=["a"])
-    scan(backlog, replugged=["a"])
+    _, (running,) = take(backlog)
+    scan(backlog, removed=["a"])
+    backlog.postpone(running, 0)
 
-    assert ADD | Todo.REPORT_DOWN in backlog.take()["a"]
+    assert steps(backlog) == [Step.DOWN]
 
 
 @pytest.mark.parametrize(("by_server", "waits"), [(False, [1, 2, 60, 60]), (True, [1, 2, 5, 5])])
 def test_a_failing_device_backs_off_and_is_parked(backlog, clock, by_server, waits):
     scan(backlog, added=["a"])
     for wait in waits:
-        assert backlog.take() == {"a": ADD}
-        backlog.fail("a", "no luck", by_server)
+        backlog.fail(*take(backlog)[1], "no luck", by_server)
 
-        assert backlog.take() == {} and backlog.seconds_to_next() == wait
+        assert steps(backlog) == [] and max(backlog.due_times()) == clock.now + wait
         clock.now += wait
     assert backlog.ledger.parked() == {"a": "no luck"}
 
 
 @pytest.mark.parametrize(("news", "still_parked"), [("updated", True), ("replugged", False)])
-def test_a_parked_device_is_tried_at_once_when_it_changes(backlog, news, still_parked):
+def test_a_parked_device_is_tried_at_once_when_it_changes(backlog, clock, news, still_parked):
     scan(backlog, added=["a"])
     for _ in range(3):
-        backlog.fail("a", "no luck", by_server=False)
+        clock.now += 10
+        backlog.fail(*take(backlog)[1], "no luck", by_server=False)
     scan(backlog, known=["a"], added=["a"])
-    assert backlog.take() == {}
+    assert steps(backlog) == []
 
     scan(backlog, **{news: ["a"]})
-    assert "a" in backlog.take() and bool(backlog.ledger.parked()) == still_parked
+    assert take(backlog)[1] and bool(backlog.ledger.parked()) == still_parked
 
 
-def test_suspects_are_taken_in_halves_and_apart_from_others(backlog):
-    scan(backlog, added=range(8))
-    backlog.split(backlog.take())
-    scan(backlog, added=["new"])
+def test_suspects_are_taken_in_halves_and_apart_from_others_in_the_step_that_failed(backlog):
+    scan(backlog, known=None, added=range(8))
+    backlog.split(take(backlog)[1])
+    scan(backlog, known=None, added=["other"])
 
-    assert [len(work(backlog)) for _ in range(4)] == [1, 4, 4, 0]
+    assert [len(work(backlog)[1]) for _ in range(5)] == [4, 4, 1, 9, 0]
 
 
-def test_a_pause_holds_back_all_but_one_attempt_at_fresh_work(backlog, clock):
+def test_a_pause_holds_back_all_but_one_attempt_at_a_new_device(backlog, clock):
     scan(backlog, known=None, added=["old"])
-    backlog.pause(5)
+    backlog.pause([], 5)
     scan(backlog, added=["new"])
+    backlog.pause(take(backlog)[1], 5)
 
-    assert list(backlog.take()) == ["new"]
-    assert backlog.take() == {} and backlog.seconds_to_next() == 5
+    assert steps(backlog) == [] and max(backlog.due_times()) == clock.now + 5
     clock.now += 5
-    assert list(backlog.take()) == ["new", "old"]
+    assert work(backlog) == (Step.FILTER, ["new", "old"])

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from scanner.neutron import ScannerManagerMixin
-from scanner.neutron.links import LinkWatch
+from scanner.neutron.pipeline.links import LinkWatch
 from scanner.testing import FakeNamespace
 
 

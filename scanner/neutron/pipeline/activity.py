@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from scanner.core.retry import Clock
 
@@ -34,8 +34,9 @@ class Activity:
         elif self._blocked is None:
             self._blocked = what, self._clock()
 
-    def stuck(self) -> str | None:
-        """Say what has held the loop for too long, if anything has."""
-        what, since = self._blocked or self._now
-        seconds = self._clock() - since
-        return f"for {seconds:.0f} s in {what}" if what and seconds > STUCK_AFTER else None
+    def stuck(self, calls: Iterable[tuple[str, float]]) -> str | None:
+        """Say which step or which of the unanswered `calls` has taken too long, if any has."""
+        for what, since in (self._blocked or self._now, *calls):
+            if what and (seconds := self._clock() - since) > STUCK_AFTER:
+                return f"for {seconds:.0f} s in {what}"
+        return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from scanner.core.link import Link
@@ -28,9 +28,9 @@ class LinkWatch:
     """
 
     def __init__(
-        self, loop: Any, update: Callable[[Any], None], clock: Clock = time.monotonic
+        self, loop: Any, update: Callable[[list[Any]], None], clock: Clock = time.monotonic
     ) -> None:
-        """`update` puts a device in the backlog."""
+        """`update` puts devices in the backlog."""
         self._stamps: Mapping[Any, Any] = {}  # of the last scan
         self._loop = loop
         self._update = update
@@ -130,6 +130,19 @@ class LinkWatch:
         self._active.pop(device, None)
         self._drifts.pop(device, None)
 
+    def forgive_drift(self, device: str) -> None:
+        """It lost its bridge because that went, which is repaired and logged elsewhere."""
+        self._drifts.pop(device, None)
+
+    def untouched(self, devices: Iterable[Any]) -> list[Any]:
+        """Leave out the ACTIVE ports that a person may have set down, or taken off a bridge."""
+        return [
+            device
+            for device in devices
+            if (link := self._active.get(device)) is None
+            or (link.up and (link.master or link.kind == "macvtap"))
+        ]
+
     def _set_down_again(self, device: str, link: Link) -> None:
         """libvirt sets a tap up as its last step, which may come after we set it down."""
         if not link.up:
@@ -138,7 +151,7 @@ class LinkWatch:
             self._loop.mgr.ensure_port_admin_state(device, False)
         except Exception as error:
             LOG.warning("Cannot set %s down again: %s", printable(device), describe(error))
-            self._update(device)
+            self._update([device])
 
     def _check_for_drift(self, device: str, link: Link) -> None:
         if (was := self._active.get(device)) is None:

@@ -9,18 +9,18 @@ from __future__ import annotations
 import functools
 import logging
 import re
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from scanner.core.text import describe, printable
-from scanner.neutron.patches import replaced
+from scanner.neutron.linuxbridge.root import execute
 
 LOG = logging.getLogger(__name__)
 
 # An argument that ebtables-restore reads back as that one argument, and as nothing more.
 _PLAIN_ARGUMENT = re.compile(r"[A-Za-z0-9_.,:/-]{1,1000}")
 _OLDEST_TESTED = 1, 8, 7
-_MOST_REFUSALS = 3  # in a row, of transactions whose commands then worked one by one
 
 Change = Callable[[], object]  # calls `arp_protect`, and can safely be called again
 
@@ -28,7 +28,7 @@ Change = Callable[[], object]  # calls `arp_protect`, and can safely be called a
 class Ebtables:
     def __init__(self) -> None:
         self._is_usable: bool | None = None  # None until the version is known
-        self._refusals = 0
+        self._is_failing = False
 
     def apply(self, change: Change) -> None:
         """Make `change` in one transaction if that works, and otherwise in the stock way."""
@@ -39,10 +39,9 @@ class Ebtables:
         except Exception as error:
             refusal = error
         change()  # if this raises too, the fault is the port's or the host's
-        if refusal is not None:
-            self._refusals += 1
-            if self._refusals == _MOST_REFUSALS:
-                self._give_up(f"ebtables-nft-restore fails: {_cause(refusal)}")
+        if refusal is not None and not self._is_failing:
+            self._is_failing = True
+            _warn(f"ebtables-nft-restore fails: {_cause(refusal)}")
 
     def try_at_once(self, change: Change) -> bool:
         """Make `change` in one transaction, or change nothing and return False."""
@@ -62,29 +61,57 @@ class Ebtables:
         if not all(_PLAIN_ARGUMENT.fullmatch(word) for command in commands for word in command):
             return False
         if commands:
-            lines = ["*nat", *map(" ".join, commands), ""]
-            _execute(["ebtables-nft-restore", "--noflush"], "\n".join(lines))
+            lines = ["*nat", *map(" ".join, sorted(commands, key=_count_macs)), ""]
+            execute(["ebtables-nft-restore", "--noflush"], "\n".join(lines))
             LOG.debug("Applied %d ebtables commands in one transaction", len(commands))
-            self._refusals = 0
+            if self._is_failing:
+                self._is_failing = False
+                LOG.info("Anti-spoofing is set in the quick way again")
         return True
 
     def _check_version(self) -> None:
         # The legacy restore writes the whole table back without taking ebtables' lock,
         # so it could undo what another program has just done.
-        version = _execute(["ebtables", "-V"]).strip()
+        version = execute(["ebtables", "-V"]).strip()
         numbers = tuple(map(int, re.findall("[0-9]+", version)[:3]))
-        if "nf_tables" in version and numbers >= _OLDEST_TESTED:
-            self._is_usable = True
-        else:
+        self._is_usable = "nf_tables" in version and numbers >= _OLDEST_TESTED
+        if not self._is_usable:
             oldest = ".".join(map(str, _OLDEST_TESTED))
-            self._give_up(f'it needs ebtables-nft {oldest} or newer, and this is "{version}"')
+            _warn(f'it needs ebtables-nft {oldest} or newer, and this is "{version}"')
 
-    def _give_up(self, why: str) -> None:
-        self._is_usable = False
-        LOG.warning(
-            "Anti-spoofing is set in the stock way, which is slower. The quick way is off as %s",
-            printable(why),
-        )
+
+def empty_mac_chains_by_flushing() -> None:
+    """Replace the way in which `arp_protect` clears a port's old MAC rules.
+
+    Neutron 21.0 deletes each rule, which fails under ebtables-nft and is retried for ever.
+    Later releases flush the chain, but leave one that is empty without its last DROP.
+    """
+    from neutron.plugins.ml2.drivers.linuxbridge.agent import arp_protect
+
+    def flush(device: str, listing: list[str]) -> None:
+        chain = arp_protect.MAC_CHAIN_PREFIX + device
+        if arp_protect.chain_exists(chain, listing):
+            arp_protect.ebtables(["-F", chain])
+            arp_protect.ebtables(["-A", chain, "-j", "DROP"])
+
+    arp_protect._delete_vif_mac_rules = flush
+
+
+def _count_macs(command: list[str]) -> int:
+    """Before 1.8.9 the restore overruns its heap if a list of MACs follows a longer one.
+
+    Each list goes to the top of its own chain, so it can come after all other commands.
+    """
+    if "--among-src" not in command:
+        return 0
+    return len(command[command.index("--among-src") + 1].split(","))
+
+
+def _warn(why: str) -> None:
+    LOG.warning(
+        "Anti-spoofing is set in the stock way, which is slower. The quick way is off as %s",
+        printable(why),
+    )
 
 
 def _collect(change: Change) -> list[list[str]]:
@@ -94,10 +121,12 @@ def _collect(change: Change) -> list[list[str]]:
     """
     from neutron.plugins.ml2.drivers.linuxbridge.agent import arp_protect
 
-    stock, commands = arp_protect.ebtables, []
+    stock, commands, thread = arp_protect.ebtables, [], threading.get_ident()
     listing = functools.cache(lambda *command: stock(list(command)))
 
     def collect(command: list[str], table: str = "nat") -> Any:
+        if threading.get_ident() != thread:
+            return stock(command, table)
         if table != "nat":
             raise ValueError(f"a command for the {table} table")
         if command[0] == "-L":
@@ -105,17 +134,12 @@ def _collect(change: Change) -> list[list[str]]:
         commands.append(command)
         return ""
 
-    with replaced(arp_protect, "ebtables", collect):
+    arp_protect.ebtables = collect
+    try:
         change()
+    finally:
+        arp_protect.ebtables = stock
     return commands
-
-
-def _execute(command: list[str], text: str | None = None) -> str:
-    """Run `command` through the privsep call that `arp_protect` uses."""
-    from neutron.agent.linux import utils
-
-    how = {"run_as_root": True, "privsep_exec": True, "log_fail_as_error": False}
-    return str(utils.execute(command, process_input=text, **how))
 
 
 def _cause(error: Exception) -> str:

@@ -1,0 +1,1 @@
+"""What only the linuxbridge agent has."""

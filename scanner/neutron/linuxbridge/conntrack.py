@@ -1,0 +1,111 @@
+"""Leaves out those of Neutron's `conntrack -D` commands that could match no connection.
+
+For each member that leaves a group, Neutron runs one for each port, address and direction, and
+each walks the kernel's whole table. A revoked rule's commands wait behind them. We take all that
+is waiting, look through the table once, and pass on to Neutron's own queue what may match.
+"""
+
+from __future__ import annotations
+
+import logging
+import queue
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from scanner.core.text import describe
+from scanner.neutron.linuxbridge.root import execute
+
+LOG = logging.getLogger(__name__)
+
+_WORTH_A_LOOK = 10  # commands; looking through the table takes as long as a few of them
+_ANY = "*"
+_FAMILIES = {"ipv4": socket.AF_INET, "ipv6": socket.AF_INET6}
+# It reads "source destination" pairs, and prints those that some connection has. So the
+# table, which can be hundreds of megabytes of text, is never held in memory.
+_FIND_PAIRS = """
+function look(pair) { if (pair in wanted) { print pair; delete wanted[pair] } }
+{ wanted[$0] }
+END {
+    table = "conntrack -L -f " family
+    while ((table | getline) > 0) {
+        for (i = 1; i < NF && $i !~ /^src=/; i++) continue
+        if ($(i + 1) !~ /^dst=/) exit 1
+        from = substr($i, 5); to = substr($(i + 1), 5)
+        look(from " " to); look(from " *"); look("* " to)
+    }
+    exit close(table) != 0
+}
+"""
+
+
+class _CleanUp(NamedTuple):
+    """The arguments of `IpConntrackManager._process`."""
+
+    ports: list[Mapping[str, Any]]
+    rule: Mapping[str, Any]
+    remote_ips: list[str]  # one, or none for any
+
+    @property
+    def family(self) -> str:
+        return str(self.rule["ethertype"]).lower()
+
+    def pairs(self, port: Mapping[str, Any]) -> Iterator[str]:
+        """Yield the source and destination of what its commands for `port` could match."""
+        remote = _as_listed(self.remote_ips[0], self.family) if self.remote_ips else _ANY
+        for address in port.get("fixed_ips", ()):
+            if (":" in address) == (self.family == "ipv6"):
+                ends = remote, _as_listed(address, self.family)
+                yield " ".join(ends if self.rule.get("direction") == "ingress" else ends[::-1])
+
+
+def sift_clean_ups(manager: Any) -> None:
+    """Come between Neutron's `IpConntrackManager` and its queue, unless something has already."""
+    if "_process" in vars(manager):
+        return
+    pass_on = manager._process
+    waiting: queue.Queue[list[_CleanUp]] = queue.Queue()
+
+    def take(ports: Any, rule: Any, remote_ips: Any = None) -> None:
+        remotes = [[address] for address in remote_ips or ()] or [[]]
+        waiting.put([_CleanUp(list(ports), rule, remote) for remote in remotes])
+
+    def work() -> None:
+        while True:
+            clean_ups = waiting.get()
+            while not waiting.empty():
+                clean_ups += waiting.get()
+            try:
+                clean_ups = _sift(clean_ups)
+            except Exception as error:
+                LOG.warning("Connections are cut in the stock way: %s", describe(error))
+            for clean_up in clean_ups:
+                pass_on(*clean_up)
+
+    threading.Thread(target=work, name="l2-scanner-conntrack", daemon=True).start()
+    manager._process = take
+
+
+def _sift(clean_ups: list[_CleanUp]) -> list[_CleanUp]:
+    """Return `clean_ups` without the ports that have no connection for them to cut."""
+    wanted: dict[str, set[str]] = {family: set() for family in _FAMILIES}
+    for each in clean_ups:
+        wanted[each.family].update(pair for port in each.ports for pair in each.pairs(port))
+    for family, pairs in wanted.items():
+        if len(pairs) > _WORTH_A_LOOK:
+            found = execute(["awk", "-v", f"family={family}", _FIND_PAIRS], "\n".join(pairs))
+            pairs.intersection_update([*found.splitlines(), f"{_ANY} {_ANY}"])
+    sifted = (
+        each._replace(ports=[p for p in each.ports if wanted[each.family] & {*each.pairs(p)}])
+        for each in clean_ups
+    )
+    return [each for each in sifted if each.ports]
+
+
+def _as_listed(address: str, family: str) -> str:
+    """Return `address` as `conntrack` prints it. Anything but one address may match any."""
+    try:
+        return socket.inet_ntop(_FAMILIES[family], socket.inet_pton(_FAMILIES[family], address))
+    except OSError:
+        return _ANY

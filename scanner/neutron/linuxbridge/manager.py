@@ -1,0 +1,54 @@
+"""Lets the stock linuxbridge manager reach the same rules and links with less work."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from scanner.neutron.linuxbridge.ebtables import Ebtables, empty_mac_chains_by_flushing
+
+if TYPE_CHECKING:
+    from neutron.plugins.ml2.drivers.linuxbridge.agent.linuxbridge_neutron_agent import (
+        LinuxBridgeManager as _Base,
+    )
+else:
+    _Base = object
+
+Details = Mapping[str, Any]
+
+
+class LinuxBridgeMixin(_Base):  # type: ignore[misc]
+    """Goes before `ScannerManagerMixin` and the stock manager."""
+
+    @functools.cached_property
+    def __ebtables(self) -> Ebtables:
+        empty_mac_chains_by_flushing()
+        return Ebtables()
+
+    def try_to_protect_all(self, ports: Collection[Details]) -> bool:
+        """Set several devices' anti-spoofing in one go, or change nothing and return False."""
+        stock = super().setup_arp_spoofing_protection
+        return self.__ebtables.try_at_once(lambda: [stock(port["device"], port) for port in ports])
+
+    def setup_arp_spoofing_protection(self, device: str, details: Details) -> None:
+        stock = super().setup_arp_spoofing_protection
+        self.__ebtables.apply(lambda: stock(device, details))
+
+    def delete_arp_spoofing_protection(self, devices: Collection[str]) -> None:
+        stock = super().delete_arp_spoofing_protection
+        self.__ebtables.apply(lambda: stock(devices))
+
+    def delete_unreferenced_arp_protection(self, current_devices: Collection[str]) -> None:
+        stock = super().delete_unreferenced_arp_protection
+        self.__ebtables.apply(lambda: stock(current_devices))
+
+    def ensure_port_admin_state(self, tap_name: str, admin_state_up: bool) -> None:
+        link = self.device_scanner.links_now([tap_name]).get(tap_name)
+        if link is None or link.up != admin_state_up:
+            super().ensure_port_admin_state(tap_name, admin_state_up)
+
+    def _set_tap_mtu(self, tap_device_name: str, mtu: int) -> None:
+        link = self.device_scanner.links_now([tap_device_name]).get(tap_device_name)
+        if link is None or link.mtu != mtu:
+            super()._set_tap_mtu(tap_device_name, mtu)

@@ -1,0 +1,1 @@
+"""Takes devices through Neutron's steps. `batch` tells a device's life."""

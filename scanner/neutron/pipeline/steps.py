@@ -1,0 +1,175 @@
+"""What Neutron's loop does to a device, cut apart at its calls to the server.
+
+Each step is a short call on Neutron's manager, RPCs or extensions. A test holds their order,
+for one device, to that of Neutron's own loop. The log lines are the ones that operators know.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Collection, Generator, Mapping
+from functools import partial
+from typing import Any
+
+from scanner.core.text import listing, printable
+from scanner.neutron.linuxbridge.l2population import L2Population
+from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
+from scanner.neutron.pipeline.jobs import Call, Job, ServerError
+
+LOG = logging.getLogger(__name__)
+
+Details = Mapping[str, Any]
+
+
+class StepError(Exception):
+    """A step failed without an exception of its own."""
+
+
+@dataclasses.dataclass
+class Port:
+    details: Details
+    is_plugged: bool = False
+    is_given_up: bool = False  # Neutron has taken it off its bridge, or deleted its network
+
+    @property
+    def may_use_any_address(self) -> bool:
+        """Neutron neither sets nor clears the ARP rules of such a port."""
+        pairs = self.details.get("allowed_address_pairs") or ()
+        return any(re.fullmatch(r"[0-9.]+/0", pair["ip_address"]) for pair in pairs)
+
+    @property
+    def is_up(self) -> bool:
+        return self.is_plugged and self.details["admin_state_up"]
+
+
+class Steps:
+    def __init__(self, loop: Any) -> None:
+        self.ports: dict[Any, Port] = {}  # of the devices that are bound to this host
+        self.l2population = L2Population(loop)
+        self._loop = loop
+        self._listed: set[Any] = set()  # in the loop's `network_ports`
+
+    def fetch(self, devices: list[Any]) -> Generator[Call, Any, list[Details]]:
+        """Return the details of `devices`. The server sets their ports to BUILD."""
+        loop = self._loop
+        fetch = loop.plugin_rpc.get_devices_details_list
+        call = partial(fetch, loop.context, devices, loop.agent_id, host=this_host())
+        return list((yield Call(f"fetching the details of [{listing(devices)}]", call)))
+
+    def remember(self, details: Details) -> bool:
+        """Take the server's word on a device, and tell whether it has a port on this host."""
+        device = details["device"]
+        self.ports.pop(device, None)
+        if "port_id" in details:
+            if device in self._listed:  # or its search would pass over every other port
+                self._forget(device)
+            self._listed.add(device)
+            LOG.info("Port %s updated. Details: %s", printable(device), details)
+            self.ports[device] = Port(details)
+            # From now on a change to its network updates it.
+            entry = {"port_id": details["port_id"], "device": device}
+            self._loop.network_ports[details["network_id"]].append(entry)
+        elif "no_active_binding" in details:
+            LOG.info("Device %s has no active binding in host", printable(device))
+        else:
+            LOG.info("Device %s not defined on plugin", printable(device))
+        return device in self.ports
+
+    def protect(self, devices: Collection[Any], are_back: Collection[Any]) -> None:
+        """Set the anti-spoofing of `devices`. Those that `are_back` have their old link's."""
+        manager = self._loop.mgr
+        renewed = {d for d in are_back if d in self.ports and not self.ports[d].may_use_any_address}
+        if outdated := set(are_back) - renewed:
+            manager.delete_arp_spoofing_protection(outdated)
+        ports = [self.ports[device].details for device in devices if device in self.ports]
+        is_quick = isinstance(manager, LinuxBridgeMixin) and len(ports) > 1
+        if not (is_quick and manager.try_to_protect_all(ports)):
+            for details in ports:
+                manager.setup_arp_spoofing_protection(details["device"], details)
+
+    def wire(self, device: Any) -> None:
+        from neutron.plugins.ml2.drivers.agent._agent_manager_base import NetworkSegment
+
+        loop, port = self._loop, self.ports[device]
+        details, network = port.details, port.details["network_id"]
+        fields = "network_type", "physical_network", "segmentation_id", "mtu"
+        segment = NetworkSegment(*map(details.get, fields))
+        loop.rpc_callbacks.add_network(network, segment)
+        if loop.mgr.plug_interface(network, segment, device, details["device_owner"]):
+            loop.mgr.ensure_port_admin_state(device, details["admin_state_up"])
+            port.is_plugged = True
+
+    def report(self, device: Any) -> Job:
+        """Tell the server how the wiring went, and then the extensions."""
+        loop, port = self._loop, self.ports[device]
+        what = f"reporting the status of device {printable(device)}"
+        arguments = loop.context, device, loop.agent_id, this_host()
+        if port.is_up and self.l2population.needs_table(port.details):
+            yield Call(what, partial(self.l2population.report_up_and_ask_for_table, *arguments))
+        elif port.is_up:
+            yield Call(what, partial(loop.plugin_rpc.update_device_up, *arguments))
+        elif port.details["admin_state_up"]:
+            yield Call(what, partial(loop.plugin_rpc.update_device_down, *arguments))
+        yield _for_extensions(device, partial(self._tell_of_update, device, port.details))
+        if not port.is_plugged:
+            raise StepError("plug_interface returned False; the agent's log says why")
+
+    def report_down(self, device: Any, is_back: bool) -> Job:
+        """Tell the server and the extensions that a device's link is gone."""
+        loop, name = self._loop, printable(device)
+        if is_back:
+            LOG.info("Device %s was re-created; reporting it down first", name)
+        LOG.info("Attachment %s removed", name)
+        port = {"device": device, "port_id": self._forget(device)}
+        arguments = loop.context, device, loop.agent_id, this_host()
+        call = partial(loop.plugin_rpc.update_device_down, *arguments)
+        answer, failure = None, None
+        try:
+            answer = yield Call(f"reporting device {name} down", call)
+        except ServerError as error:
+            failure = error
+        if answer and answer["exists"]:
+            LOG.info("Port %s updated.", name)
+        try:
+            yield _for_extensions(device, partial(self._tell_of_removal, port, answer))
+        except Exception:
+            if not is_back:  # a failure on the old link must not keep the new one unwired
+                raise
+            LOG.exception("Error occurred while processing extensions for port removal %s", name)
+        if failure:
+            raise failure
+
+    def _tell_of_update(self, device: Any, details: Details) -> None:
+        self._loop.ext_manager.handle_port(self._loop.context, details)
+        self._publish("after_update", device, details)
+
+    def _tell_of_removal(self, port: Details, answer: Any) -> None:
+        try:
+            self._loop.ext_manager.delete_port(self._loop.context, port)
+        finally:
+            self._publish("after_delete", port["device"], answer)
+
+    def _forget(self, device: Any) -> Any:
+        """Return the id of its port."""
+        self.ports.pop(device, None)
+        self._listed.discard(device)
+        return self._loop._clean_network_ports(device)
+
+    def _publish(self, event: str, device: Any, state: Any) -> None:
+        from neutron_lib.callbacks import events, registry, resources
+
+        payload = events.DBEventPayload(self._loop.context, states=(state,), resource_id=device)
+        registry.publish(resources.PORT_DEVICE, event, self._loop, payload=payload)
+
+
+def _for_extensions(device: Any, tell: Callable[[], None]) -> Call:
+    """QoS asks the server for a new policy, and trunks ask it about each new port."""
+    return Call(f"telling the extensions of device {printable(device)}", tell, is_local=True)
+
+
+def this_host() -> Any:
+    from oslo_config import cfg
+
+    return cfg.CONF.host

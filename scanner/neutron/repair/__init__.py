@@ -1,0 +1,1 @@
+"""Notices what something else has undone, and puts work in the backlog."""

@@ -1,0 +1,96 @@
+"""The server, one host with our agent, and the messages between them."""
+
+import itertools
+
+from tests.model.host import Kernel, start_agent
+from tests.model.server import Port, Server
+
+
+class Cloud:
+    def __init__(self, calls, monkeypatch):
+        self.calls, self.clock, self.monkeypatch = calls, calls.clock, monkeypatch
+        self.kernel, self.server = Kernel(), Server(self._send)
+        self.numbers = itertools.count(1)
+        self.is_connected, self.message_delay, self._last_message_at = True, 0.01, 0
+        self.loop = None
+        self.restart()
+
+    def restart(self, meanwhile=lambda: None):
+        """The old agent is killed. Its calls still reach the server, before the new one starts."""
+        old, self.loop = self.loop, None
+        if old:
+            self.close(old)
+        meanwhile()
+        self.calls.finish()
+        self.loop = start_agent(self.kernel, self.server, self.clock, self.monkeypatch)
+
+    def close(self, loop):
+        loop.mgr.device_scanner.close()
+        if repairs := loop._scanner_daemon._repairs:
+            repairs._bridges.scanner.close()
+
+    def lose_messages(self, meanwhile):
+        self.run(0.01)
+        self.is_connected = False
+        meanwhile()
+        self.is_connected = True
+        (server,) = self.loop.connection.servers
+        server.listener._poll_style_listener.conn.connection.channel = object()
+
+    def run(self, seconds):
+        self.calls.run(self.loop._scanner_daemon, seconds)
+
+    def boot(self, count=1, network="net1", groups=("web",)):
+        ports = [Port(next(self.numbers), network, list(groups)) for _ in range(count)]
+        for port in ports:
+            self.server.add(port)
+            self.kernel.plug(port)
+        return ports
+
+    def heartbeat(self):
+        self.loop._report_state()
+        return self.loop.agent_state["configurations"]
+
+    def allows(self, port, tcp_port):
+        chain = f"-i{port.id[:10]} "
+        return any(chain in r and f"--dport {tcp_port} " in r for r in self.kernel.rules())
+
+    def assert_all_is_right(self):
+        server, kernel = self.server, self.kernel
+        for port in server.ports.values():
+            is_up = port.is_enabled and port.device in kernel.links
+            assert port.status == ("ACTIVE" if is_up else "DOWN"), port
+        assert server.floods_to_us == {n for n in server.mtus if server.count_active(n)}
+        assert self.heartbeat()["scanner_waiting"] == 0
+        networks = {port.network for port in server.ports.values() if port.device in kernel.links}
+        ours, stock = kernel.state(networks), self._fresh_stock_kernel().state(networks)
+        for name, (bridge, mtu, up, _) in ours["links"].items():
+            if not server.count_active(f"net{name[6:]}"):  # so nobody is sent its table
+                ours["links"][name] = bridge, mtu, up, set()
+        for part in stock:
+            assert ours[part] == stock[part]
+
+    def _fresh_stock_kernel(self):
+        messages = []
+        kernel, server = Kernel(), self.server.clone()
+        server.send = lambda rpc, **arguments: messages.append((rpc, arguments))
+        for port in server.ports.values():
+            if port.device in self.kernel.links:
+                kernel.plug(port)
+        with self.monkeypatch.context() as patches:
+            loop = start_agent(kernel, server, self.clock, patches, is_ours=False)
+            assert not loop.process_network_devices(loop.scan_devices(None, sync=True))
+            for rpc, arguments in messages:
+                getattr(loop.rpc_callbacks, rpc)(None, **arguments)
+        return kernel
+
+    def _send(self, rpc, **arguments):
+        """Messages keep their order, and those for an agent that is not there are lost."""
+
+        def deliver(loop=self.loop):
+            if loop is self.loop:
+                getattr(loop.rpc_callbacks, rpc)(None, **arguments)
+
+        if self.loop and self.is_connected:
+            self._last_message_at = max(self._last_message_at, self.clock.now + self.message_delay)
+            self.calls.after(self._last_message_at - self.clock.now + 1e-9, deliver)
