@@ -8,11 +8,16 @@ from scanner import ScannerError
 from tests.functional.host import isolate
 
 QUICK = ["scan", "agent", "waiting"]
-ALL = [*QUICK, "peers", "neutron", "first_sync", "l2population", "cloud", "soak"]
+ALL = [*QUICK, "peers", "neutron", "busy", "first_sync", "l2population", "cloud", "soak"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"of {', '.join(ALL)}; default: {', '.join(QUICK)}")
-names = parser.parse_args().names or QUICK
+in_turns = parser.add_argument_group("for neutron and busy")
+in_turns.add_argument("--row", action="append", help="measure only this one; can be repeated")
+in_turns.add_argument("--turns", type=int, default=3, help="for each agent; default: 3")
+in_turns.add_argument("--beside", metavar="COMMIT", help="let that commit's agent take turns too")
+options = parser.parse_args()
+names = options.names or QUICK
 if not set(ALL).issuperset(names):
     parser.error(f"the benchmarks are {', '.join(ALL)}")
 if not os.access("/dev/net/tun", os.W_OK):
@@ -23,4 +28,10 @@ except ScannerError as error:
     sys.exit(str(error))
 print(f"Python {platform.python_version()}, Linux {platform.release()}, {os.cpu_count()} cores")
 for name in names:
-    importlib.import_module(f"benchmarks.{name}").main()
+    module = importlib.import_module(f"benchmarks.{name}")
+    if rows := {row.__name__: row for row in getattr(module, "ROWS", ())}:
+        if not (chosen := [rows[row] for row in rows if row in (options.row or rows)]):
+            parser.error(f"the rows of {name} are {', '.join(rows)}")
+        module.main(options, chosen)
+    else:
+        module.main()

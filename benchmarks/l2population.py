@@ -42,7 +42,7 @@ def main():
         OtherHost(stack) as other,
     ):
         network = stack.add_network(network_type="vxlan", segmentation_id=7)
-        theirs, sender = other.boot(network)
+        theirs = other.boot(network)
         vm, rows = stack.port(network_id=network), []
         frame = arp_request(theirs.mac, theirs.address, vm.address)
         for agent, extensions in AGENTS.items():
@@ -53,7 +53,7 @@ def main():
                 gaps = []
                 for number in range(ROUNDS):
                     time.sleep(2 * number / ROUNDS)  # at any phase of the poll
-                    gaps.append(silence(stack, vm, sender, frame, away))
+                    gaps.append(silence(stack, vm, theirs.guest, frame, away))
                 figures = statistics.mean(gaps), max(gaps)
                 rows.append((agent, f"{away} s", *map(measure.ms, figures)))
             stack.host.delete(vm.name)

@@ -75,6 +75,11 @@ def ms(seconds):
     return f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"
 
 
+def median_and_range(values):
+    spread = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.3g}{spread}"
+
+
 def show(title, header, rows):
     print(f"\n{title}\n{table(header, rows)}", flush=True)
 

@@ -1,5 +1,6 @@
-"""The stock linuxbridge agent beside ours, each on a fresh stack. It draws docs/burst.svg."""
+"""A host with 200 ports on four VXLAN networks. It draws docs/burst.svg."""
 
+import concurrent.futures
 import contextlib
 import os
 import statistics
@@ -7,65 +8,121 @@ import time
 
 import psutil
 
-from benchmarks import chart, measure
-from benchmarks.measure import ms, scratch
+from benchmarks import chart, measure, repairs
+from benchmarks.turns import taking_turns
 from tests.helpers import ROOT
-from tests.neutron.stack import L2POPULATION, running, sql
+from tests.neutron.flows import are_joined
+from tests.neutron.frames import Wire, arp_request
+from tests.neutron.stack import sql
 
-BURST = 200
-AGENTS = {"stock": [], "ours": ["l2_scanner"]}
+BURST, VNIS = 200, (1, 2, 3, 4)
+IDLE = 300  # seconds, so that it holds one look at every chain of the firewall
 
 
-def alone(stack):
+def tap(turns, vms):
     """One tap at a time, at each phase of the poll."""
-    vms, plugged, first_rpc = stack.ports(16), [], []
-    for number, vm in enumerate(vms):
-        time.sleep(2 + number / 8)  # until the server holds back no event
-        wall, start = time.time(), time.monotonic()
-        vm.boot()
-        vm.hears(1)
-        plugged.append(stack.nova.times[-1] - start)
-        # The agent logs this line right before the RPC for a new device's filters.
-        times = stack.logged_times("Preparing filters for devices")
-        first_rpc.append(next(at - wall for at in times if at >= wall))
-        stack.host.delete(vm.name)
-        vm.hears(1)
-    # The first one starts privsep.
-    return {"plugged": statistics.median(plugged[1:]), "rpc": statistics.median(first_rpc[1:])}
+    stack = turns.stack
+    for agent in turns:
+        turns.start(agent)
+        seconds = []
+        for number, vm in enumerate(vms[:9]):
+            time.sleep(2 + number / 4)  # until the server holds back no event
+            seconds += plugged_times(stack, [vm], vm.boot)
+            vm.unplug()
+            vm.hears(1)
+        turns.note(
+            agent, {"one tap, s": statistics.median(seconds[1:])}
+        )  # the first starts privsep
 
 
-def cpu_seconds(stack, *names):
-    """Return the CPU time of those programs and of all their children, dead ones too."""
-    parents = [psutil.Process(stack.processes[name].pid) for name in names]
-    total = 0
-    for process in (p for parent in parents for p in (parent, *parent.children(recursive=True))):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:4])
-    return total
+def burst(turns, vms):
+    stack, lines = turns.stack, {}
+    for agent in turns:
+        turns.start(agent)
+        time.sleep(3)
+        before = server_cpu(stack)
+        times = plugged_times(stack, vms, lambda: [vm.boot() for vm in vms])
+        lines.setdefault(agent, []).append(times)
+        figures = {"the first of 200, s": times[0], "the last of 200, s": times[-1]}
+        figures["the server's CPU for each core, s"] = (server_cpu(stack) - before) / os.cpu_count()
+        figures["the agent's CPU, with privsep, s"] = sum(turns.agent_cpu())
+        turns.note(agent, {**figures, "200 taps go, s": removal(stack, vms)})
+    middle = {name: sorted(runs, key=max)[len(runs) // 2] for name, runs in lines.items()}
+    title = f"Ports that Nova has heard are plugged, after {BURST} taps come at once"
+    drawn = {"stock agent": middle["stock"], "l2-scanner": middle["ours"]}
+    (ROOT / "docs/burst.svg").write_text(chart.draw_counts(drawn, title, "l2-scanner"))
+
+
+def restart(turns, vms):
+    """A restart under running VMs."""
+    stack = turns.stack
+    listener = stack.booted(network_id=vms[0].network, port_security_enabled=False)
+    senders = [vm for vm in vms if vm.network == listener.network]
+    stack.until(lambda: all(are_joined(vm, listener) for vm in senders))
+    for agent in turns:
+        with sending(senders, listener) as harmed:
+            times = plugged_times(stack, [*vms, listener], lambda agent=agent: turns.start(agent))
+        figures = {
+            "a restart, s": times[-1],
+            f"VMs of {len(senders)} that lose frames in it": len(harmed),
+            "peak memory, MB": measure.proc_status(stack.processes["agent"].pid, "VmHWM") / 1024,
+        }
+        turns.note(agent, figures)
+    listener.unplug()
+    listener.hears(1)
+
+
+def idle(turns, vms):
+    for agent in turns:
+        plugged_times(turns.stack, vms, lambda agent=agent: turns.start(agent))
+        time.sleep(20)
+        before = sum(turns.agent_cpu())
+        time.sleep(IDLE)
+        used = sum(turns.agent_cpu()) - before
+        turns.note(agent, {"idle CPU, with privsep and its programs, %": 100 * used / IDLE})
+
+
+def repair(turns, vms):
+    plugged_times(turns.stack, vms, lambda: turns.start("ours"))
+    repairs.main(turns, dict(zip(VNIS, vms[:: BURST // len(VNIS)])))
+
+
+@contextlib.contextmanager
+def sending(vms, listener):
+    """Each VM sends 20 frames a second. Yield the set of those that lose any."""
+    harmed, is_over = set(), False
+
+    def send():
+        while not is_over:
+            time.sleep(0.05)
+            for vm in vms:
+                if not Wire(vm.guest, listener.guest).passed(arp_request(vm.mac, vm.address)):
+                    harmed.add(vm)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        sender = thread.submit(send)
+        try:
+            yield harmed
+        finally:
+            is_over = True
+        sender.result()
+
+
+def server_cpu(stack):
+    parents = [psutil.Process(stack.processes[n].pid) for n in ("server", "mariadb", "rabbitmq")]
+    processes = (p for parent in parents for p in (parent, *parent.children(recursive=True)))
+    return sum(sum(process.cpu_times()[:4]) for process in processes)
 
 
 def plugged_times(stack, vms, action):
     """Do `action`, and return the seconds until Nova hears of each of `vms`."""
+    for vm in vms:
+        vm.news()
     heard, start = len(stack.nova.events), time.monotonic()
     action()
     stack.until(lambda: len(stack.nova.events) >= heard + len(vms), 900, every=0.25)
     assert all(vm.news() == ["plugged"] for vm in vms)
     return [at - start for at in stack.nova.times[heard:]]
-
-
-def burst(stack, vms):
-    time.sleep(5)
-    server = "server", "mariadb", "rabbitmq"
-    before = cpu_seconds(stack, *server)
-    times = plugged_times(stack, vms, lambda: [vm.boot() for vm in vms])
-    used = cpu_seconds(stack, *server) - before
-    return {"times": times, "first": times[0], "last": times[-1], "server": used}
-
-
-def restart(stack, vms):
-    command = stack.processes["agent"].args
-    stack.stop("agent")
-    return plugged_times(stack, vms, lambda: stack.spawn("agent", *command))[-1]
 
 
 def removal(stack, vms):
@@ -76,66 +133,30 @@ def removal(stack, vms):
     stack.host.delete_all([vm.name for vm in vms])
     stack.until(lambda: not sql("SELECT 1 FROM neutron.ports WHERE status != 'DOWN'"), 900, 0.25)
     stack.until(lambda: not has_rules(), 900, every=0.5)
-    return time.monotonic() - start
+    seconds = time.monotonic() - start
+    time.sleep(2.5)  # for the last events
+    return seconds
 
 
-@contextlib.contextmanager
-def stack_with(agent, workers, settings=""):
-    settings += f"[DEFAULT]\nrpc_workers = {workers}\n"
-    with scratch() as folder, running(folder, settings=settings) as stack:
-        stack.start_agent(extensions=AGENTS[agent])
-        yield stack
+WITH_RUNNING_VMS = restart, idle, repair
+ROWS = tap, burst, *WITH_RUNNING_VMS
 
 
-def everything(agent):
-    with stack_with(agent, workers=2) as stack:
-        figures = alone(stack)
-        vms = stack.ports(BURST)
-        figures.update(burst(stack, vms))
-        time.sleep(5)
-        pid = stack.processes["agent"].pid
-        figures["idle"] = measure.idle_percent(pid, 60)
-        figures["memory"] = measure.proc_status(pid, "VmHWM") / 1024
-        figures["restart"] = restart(stack, vms)
-        time.sleep(5)
-        figures["removal"] = removal(stack, vms)
-    with stack_with(agent, workers=1) as stack:
-        figures["one worker"] = burst(stack, stack.ports(BURST))["last"]
-    with stack_with(agent, 2, L2POPULATION) as stack:
-        networks = [
-            stack.add_network(network_type="vxlan", segmentation_id=n) for n in (1, 2, 3, 4)
+def main(options, rows):
+    with taking_turns(options) as turns:
+        stack = turns.stack
+        networks = [stack.add_network(network_type="vxlan", segmentation_id=n) for n in VNIS]
+        group = stack.add_group()  # like a project's default one
+        for version in (4, 6):
+            stack.allow(group, None, version, remote_group_id=group)
+        vms = [
+            vm
+            for network in networks
+            for vm in stack.ports(BURST // len(VNIS), network_id=network, security_groups=[group])
         ]
-        vms = [vm for network in networks for vm in stack.ports(BURST // 4, network_id=network)]
-        figures["l2population"] = burst(stack, vms)["last"]
-    return figures
-
-
-def main():
-    stock, ours = map(everything, AGENTS)
-
-    def row(what, key, most, unit="{:.1f} s".format):
-        ratio = ours[key] / stock[key]
-        measured = f"{unit(ours[key])}, stock {unit(stock[key])}: {ratio:.2f}"
-        return what, measured, f"{most:.2g} of stock", ratio <= most
-
-    measure.show_targets(
-        "Neutron's linuxbridge agent",
-        [
-            row("one tap -> plugged at Nova", "plugged", 0.5, ms),
-            row("one tap -> first RPC", "rpc", 0.05, ms),
-            row(f"first of {BURST}", "first", 0.05),
-            row(f"last of {BURST}", "last", 0.4),
-            row("the same with one RPC worker", "one worker", 0.6),
-            row("the same on four VXLAN networks with l2population", "l2population", 0.6),
-            row(f"a restart with {BURST} ports", "restart", 0.5),
-            row(f"{BURST} taps go", "removal", 0.5),
-            row(f"idle CPU at {BURST} taps", "idle", 0.5, "{:.2f}%".format),
-            row("peak memory", "memory", 1.1, "{:.0f} MB".format),
-        ],
-    )
-    limit = ours["server"] / os.cpu_count()
-    print(f"\nIn our burst the server, MariaDB and RabbitMQ used {ours['server']:.1f} s of CPU.")
-    print(f"So {limit:.1f} s is the limit here, and we took {ours['last'] / limit:.2f} times that.")
-    lines = {"stock agent": stock["times"], "l2-scanner": ours["times"]}
-    title = f"Ports that Nova has heard are plugged, after {BURST} taps come at once"
-    (ROOT / "docs/burst.svg").write_text(chart.draw_counts(lines, title, "l2-scanner"))
+        for row in rows:
+            if row in WITH_RUNNING_VMS and not stack.host.writer.find(vms[0].name):
+                turns.start("ours")
+                plugged_times(stack, vms, lambda: [vm.boot() for vm in vms])
+            row(turns, vms)
+            turns.show(f"Neutron's linuxbridge agent: {row.__name__}")

@@ -30,7 +30,7 @@ def costs(host):
                 new.scan_devices()
 
         def lose_events():
-            devices._source.needs_dump = True
+            devices._feeds.last.source.needs_dump = True
 
         return {
             "sysfs scan": median_seconds(poller.poll, 21),

@@ -1,0 +1,98 @@
+"""Times each kind of repair. The stock agent makes none, so it takes no turn."""
+
+import collections
+import functools
+import time
+
+from benchmarks import measure
+from tests.neutron import damage
+from tests.neutron.other_host import OtherHost
+
+
+def main(turns, vms):
+    """`vms` has a running VM by each of four VNIs. All ports are in one group."""
+    stack, count, seconds = turns.stack, turns.count, collections.defaultdict(list)
+    with OtherHost(stack) as other:
+        for vni, vm in vms.items():
+            theirs = other.boot(vm.network, port_security_enabled=False)
+            stack.until(lambda vni=vni, mac=theirs.mac: mac in stack.forwarding(vni))
+        for _ in range(count):
+            for harm in (flush, links, mtu, lost_message, lost_calls):
+                turns.rest()
+                for what, value in harm(stack, vms).items():
+                    seconds[what].append(value)
+    rows = [(what, measure.median_and_range(values)) for what, values in seconds.items()]
+    measure.show(f"Repairs, over {count} turns", ("", "seconds until it is put right"), rows)
+
+
+def waited_for(stack, condition):
+    start = time.monotonic()
+    stack.until(condition, 120, every=0.1)
+    return time.monotonic() - start
+
+
+def flush(stack, vms):
+    before, logged = damage.firewall(stack), len(stack.log())
+    damage.flush_all(stack)
+    unseen = waited_for(stack, lambda: "Repairing" in stack.log()[logged:])
+    restore = waited_for(stack, lambda: damage.firewall(stack) == before)
+    return {"all tables are flushed": unseen + restore, "of which after it is seen": restore}
+
+
+def links(stack, vms):
+    """Each harm gets its own network, as the repairs of one slow down when they come often."""
+    figures = {}
+    for harm, (vni, vm) in zip(damage.TO_LINKS, vms.items()):
+        look = functools.partial(damage.links, stack, vm.bridge, vni)
+        before = look()
+        harm(stack, vm.bridge, vni)
+        seconds = waited_for(stack, lambda look=look, before=before: look() == before)
+        figures[harm.__name__.replace("_", " ")] = seconds
+    return figures
+
+
+def change_mtu(stack, vm):
+    """Give the network of `vm` another MTU, and return it."""
+    wanted = 1400 if stack.host.link(vm.name).mtu == 1450 else 1450
+    stack.api("PUT", f"networks/{vm.network}", {"network": {"mtu": wanted}})
+    return wanted
+
+
+def mtu(stack, vms):
+    vni, vm = next(iter(vms.items()))
+    wanted = change_mtu(stack, vm)
+    names = vm.bridge, f"vxlan-{vni}"
+    seconds = waited_for(stack, lambda: {stack.host.link(n).mtu for n in names} == {wanted})
+    return {"the network's MTU changes": seconds}
+
+
+def lost_message(stack, vms, first=lambda: None):
+    def has_rule():
+        return "--dport 4242" in stack.run("iptables-save")
+
+    vm = next(iter(vms.values()))
+    (group,) = stack.api("GET", f"ports/{vm.id}")["port"]["security_groups"]
+    stack.allow(group, "tcp", port_range_min=4242, port_range_max=4242)
+    stack.until(has_rule, 120, every=1)
+    first()
+    with damage.deaf(stack):
+        stack.revoke(group, protocol="tcp")
+    return {"a rule is revoked while RabbitMQ is away": waited_for(stack, lambda: not has_rule())}
+
+
+def lost_calls(stack, vms):
+    """RabbitMQ goes while the agent is in the middle of updating a network's ports."""
+
+    def update():
+        vm, logged = next(iter(vms.values())), len(stack.log())
+        change_mtu(stack, vm)
+        stack.until(lambda: stack.log()[logged:].count("updated. Details") > 16, 60)
+
+    def is_through():
+        heartbeat = stack.heartbeat()
+        is_fresh = heartbeat["scanner_repairs"] == stack.log().count("Repairing ")
+        return is_fresh and not heartbeat["scanner_waiting"]
+
+    (seconds,) = lost_message(stack, vms, update).values()
+    stack.until(is_through, 600, every=2)  # the lost calls hold their ports until they time out
+    return {"the same, with calls in flight": seconds}
