@@ -5,24 +5,24 @@ import os
 import signal
 from pathlib import Path
 
-from tests.functional.host import mount, overlay
-from tests.functional.test_docs import block
+from tests.functional.host import mount, overlay, unmount
 from tests.helpers import ROOT, cannot_run
 
-PAGE = "docs/install.md"
+CLONE = "root/l2-scanner"
 
 
 class Debian:
     """A host in a container. `stack` starts and runs its processes."""
 
-    def __init__(self, stack):
+    def __init__(self, stack, folder):
         if not (image := os.environ.get("DEBIAN_ROOT")):
             cannot_run("It needs the Debian tree that `tools/test -e debian` makes.")
-        self.stack, self.root = stack, stack.folder / "debian"
+        self.stack, self.root = stack, folder / "debian"
         self.cgroup = Path(f"/sys/fs/cgroup/l2-scanner-test-{os.getpid()}")
         self.root.mkdir()
-        overlay(image, self.root, stack.folder / "overlay")
-        stack.run("git", "clone", "--quiet", ROOT, self.root / "root/l2-scanner")
+        overlay(image, self.root, folder / "overlay")
+        stack.run("git", "clone", "--quiet", ROOT, self.root / CLONE)
+        (self.root / "etc/apt/apt.conf.d/yes").write_text('APT::Get::Assume-Yes "true";\n')
 
     def set(self, path, section, line):
         file = self.root / path
@@ -35,6 +35,7 @@ class Debian:
         self.cgroup.mkdir()
         in_cgroup = "sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', self.cgroup
         flags += "--boot", "--register=no", "--keep-unit", "--capability=CAP_NET_ADMIN"
+        (self.stack.folder / "debian.out").write_text("")
         self.stack.spawn("debian", *in_cgroup, "systemd-nspawn", *flags, "-D", self.root)
         self.stack.until(lambda: "Multi-User System" in self.stack.log("debian"))
 
@@ -46,18 +47,21 @@ class Debian:
                     return child
         return None
 
-    def run(self, script):
+    def run(self, script, folder="root"):
         enter = "nsenter", "--all", "--target", self.init(), "env", "-i", "HOME=/root"
         path = "PATH=/usr/local/bin:/usr/sbin:/usr/bin"
-        return self.stack.run(*enter, path, "sh", "-ec", f"cd /root/l2-scanner\n{script}")
+        return self.stack.run(*enter, path, "sh", "-ec", f"cd /{folder}\n{script}")
 
-    def install(self):
-        """Install l2-scanner as the docs say. The tree has the packages that they ask for."""
-        self.run(block(PAGE, "python3-pip", "sh").replace("apt-get install", "dpkg --status"))
+    def pip_install(self, commit="HEAD"):
+        """Install that commit under /usr/local."""
+        archive = self.root / "root/source.tar.gz"
+        self.stack.run("git", "archive", "--prefix=source/", "--output", archive, commit)
+        self.run("pip install --break-system-packages --no-index --no-build-isolation ./source.*")
 
     def close(self):
         if "debian" in self.stack.processes:
             os.kill(int(self.init()), signal.SIGKILL)
             self.stack.processes.pop("debian").wait()
-        for folder, _, _ in os.walk(self.cgroup, topdown=False):
-            os.rmdir(folder)
+            for folder, _, _ in os.walk(self.cgroup, topdown=False):
+                os.rmdir(folder)
+            unmount(self.cgroup.parent)

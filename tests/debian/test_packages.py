@@ -2,76 +2,187 @@
 
 import contextlib
 import re
+import shutil
 
 import pytest
 
 import scanner
-from tests.debian.debian import PAGE, Debian
+from tests.debian.debian import CLONE, Debian
 from tests.functional.conftest import NO_NAMESPACES
-from tests.functional.test_docs import block
 from tests.helpers import cannot_run
 from tests.neutron.stack import HOST, TRANSPORT, running
+from tests.packaging.steps import RELEASE_0_1_0, step
 
 pytestmark = pytest.mark.timeout(900)
 
 AGENT_INI = "etc/neutron/plugins/ml2/linuxbridge_agent.ini"
-LIBRARIES = "cd /; python3 -m pip list --verbose --exclude l2-scanner --format json"
+LIBRARIES = "python3 -m pip list --verbose --exclude l2-scanner --format json"
+RESTART = "systemctl restart neutron-linuxbridge-agent"
+ADMIN = f"export OS_AUTH_TYPE=none OS_ENDPOINT=http://127.0.0.1:9696 host={HOST}\n"
+OURS, STOCK = "Daemon Started, on l2-scanner", "Daemon Started!"
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    if NO_NAMESPACES:
+        cannot_run(NO_NAMESPACES)
+    with running(tmp_path_factory.mktemp("stack")) as stack:
+        yield stack
+
+
+@pytest.fixture(scope="module")
+def deb(stack, tmp_path_factory):
+    """The package, built on a machine of its own."""
+    with contextlib.closing(Debian(stack, tmp_path_factory.mktemp("builder"))) as builder:
+        builder.boot("--private-network")
+        builder.run(step("build-deb"), CLONE)
+        return builder.root / CLONE / f"dist/l2-scanner_{scanner.__version__}_all.deb"
 
 
 @pytest.fixture
-def debian(tmp_path):
-    if NO_NAMESPACES:
-        cannot_run(NO_NAMESPACES)
-    with running(tmp_path) as stack, contextlib.closing(Debian(stack)) as debian:
+def debian(stack, deb, tmp_path):
+    """An empty host with the .deb copied to it. Its agent has not run yet."""
+    with contextlib.closing(Debian(stack, tmp_path)) as debian:
+        shutil.copy(deb, debian.root / "root")
         debian.set("etc/neutron/neutron.conf", "experimental", "linuxbridge = true")
         debian.set(AGENT_INI, "DEFAULT", f"host = {HOST}\ntransport_url = {TRANSPORT}")
+        debian.set(AGENT_INI, "DEFAULT", "debug = true")
+        debian.set(AGENT_INI, "agent", "report_interval = 2")
         debian.set(AGENT_INI, "vxlan", "enable_vxlan = false")
         # In the file that Debian's own start script adds, and that a new command line would drop.
         ml2_conf = "etc/neutron/plugins/ml2/ml2_conf.ini"
         debian.set(ml2_conf, "securitygroup", "firewall_driver = iptables")
         debian.boot()
-        debian.run("systemctl start neutron-linuxbridge-agent")
-        stack.until(stack.heartbeat)
         yield debian
+    stack.start_empty("linuxbridge")
+    for port in stack.api("GET", "ports")["ports"]:
+        stack.api("DELETE", f"ports/{port['id']}")
+    stack.forget_agents()
 
 
 def log(debian):
     return (debian.root / "var/log/neutron/neutron-linuxbridge-agent.log").read_text()
 
 
-def starts(debian):
-    return re.findall("Daemon Started(.*)", log(debian))
-
-
-def test_the_switch_and_the_way_back(debian):
-    stack, libraries = debian.stack, debian.run(LIBRARIES)
+def restart(debian, version, script=RESTART):
+    """Return once that version, or the stock loop for None, has been through all ports."""
+    debian.run(script)
+    stack = debian.stack
+    stack.until(lambda: (beat := stack.heartbeat()) and beat.get("scanner_version") == version)
     stack.barrier()
-    assert starts(debian) == ["!"]
-    stack.start_empty("linuxbridge")  # see the page's note on ebtables
+    stack.until(lambda: not stack.api("GET", "ports?status=BUILD")["ports"])
 
-    debian.install()
-    assert debian.run(LIBRARIES) == libraries
+
+def check_the_log(debian):
+    return debian.run(step("Daemon Started")).splitlines()
+
+
+def check_the_heartbeat(debian):
+    return dict(re.findall(r"(\w+): (.*)", debian.run(ADMIN + step("agent show"))))
+
+
+def check_for_build(debian):
+    """Return all that the command prints, errors too."""
+    return debian.run(f"{ADMIN}exec 2>&1\n{step('grep BUILD').strip()} || true")
+
+
+def rules(stack, vm):
+    lines = (stack.run("iptables-save") + stack.run("ebtables-save")).splitlines()
+    short_id = vm.id[:10]  # all that the name of an iptables chain has room for
+    return sorted(line for line in lines if line.startswith("-A") and short_id in line)
+
+
+def test_the_deb_is_not_tied_to_debians_python_or_libraries(stack, deb, tmp_path):
+    """Ubuntu 22.04 and 24.04 have other versions of both."""
+    depends = stack.run("dpkg-deb", "--field", deb, "Depends")
+    assert re.findall(r"(\S+) \((.*?)\)", depends) == [("python3:any", ">= 3.9~")]
+
+    stack.run("dpkg-deb", "--extract", deb, tmp_path)
+    assert [folder.name for folder in (tmp_path / "usr/lib").iterdir()] == ["python3"]
+    first_lines = {file.read_text().splitlines()[0] for file in (tmp_path / "usr/bin").iterdir()}
+    assert first_lines == {"#!/usr/bin/python3"}
+
+
+def test_the_switch_with_running_ports_and_the_way_back(stack, debian):
+    libraries = debian.run(LIBRARIES)
+    restart(debian, None)
+    vm, unfiltered = stack.booted(), stack.booted(port_security_enabled=False)
+    stock_rules = rules(stack, vm)
+    assert "--among-src" in str(stock_rules) and "physdev" in str(stock_rules)
+
+    debian.run(step("apt install ./"))
     debian.set(AGENT_INI, "agent", "extensions = l2_scanner")
-    debian.set(AGENT_INI, "DEFAULT", "debug = true")
-    debian.run("systemctl restart neutron-linuxbridge-agent")
-    stack.until(lambda: stack.heartbeat().get("scanner_version") == scanner.__version__)
-    vm = stack.booted()
-    assert "on l2-scanner" in debian.run(block(PAGE, "grep", "sh").splitlines()[0])
+    restart(debian, scanner.__version__)
+    assert vm.status() == unfiltered.status() == "ACTIVE"
+    assert rules(stack, vm) == stock_rules and "unplugged" not in vm.news()
+    assert debian.run(LIBRARIES) == libraries
 
+    assert check_the_log(debian)[-1].endswith(OURS)
+    healthy = {"alive": "true", "scanner_stuck": "false", "parked_devices": "0"}
+    healthy.update(scanner_version=scanner.__version__, scanner_waiting="0")
+    stack.until(lambda: check_the_heartbeat(debian).items() >= healthy.items())
+    assert check_for_build(debian) == ""
+
+    vm.update(
+        allowed_address_pairs=[{"ip_address": "10.0.9.9", "mac_address": "fa:16:3e:11:22:33"}]
+    )
+    stack.until(lambda: "fa:16:3e:11:22:33" in stack.run("ebtables-save"))
+    stack.barrier()
+    vm.becomes("ACTIVE")
+    vm.news()
     vm.rebuild(same_ifindex=False)
     assert vm.hears(2) == ["unplugged", "plugged"]
-    assert vm.name in stack.run("iptables-save") and vm.name in stack.run("ebtables-save")
     assert "openstack network agent show" in debian.run("l2-scanner status || true")
-    stack.start_empty("linuxbridge")
-    stack.until(lambda: vm.name not in stack.run("ebtables-save"))
 
     # As the user neutron, under Debian's sudo and rootwrap rules.
     assert "ebtables commands in one transaction" in log(debian)
     assert "in the stock way" not in log(debian)
 
-    # The word is left in the config on purpose: the stock agent must start all the same.
-    debian.run(block(PAGE, "pip uninstall", "sh"))
-    stack.until(lambda: starts(debian) == ["!", ", on l2-scanner", "!"])
-    stack.barrier()
+    # As the page says, the VMs with port security leave first.
+    stack.host.delete_all([tap for tap in stack.host.kernel() if tap != unfiltered.name])
+    stack.until(lambda: "--among-src" not in stack.run("ebtables-save"))
+    # The extension is left in the config: the stock agent must start all the same.
+    restart(debian, None, step("apt remove"))
+    assert unfiltered.status() == "ACTIVE"
+    why, started = check_the_log(debian)
+    assert "Could not load l2_scanner" in why and started.endswith(STOCK)
+    assert not list(debian.root.glob("usr/lib/python3/dist-packages/*scanner*"))
     assert debian.run(LIBRARIES) == libraries
     assert debian.run("systemctl show -P NRestarts neutron-linuxbridge-agent") == "0\n"
+
+
+def test_the_upgrade_from_a_copy_that_pip_installed(stack, debian):
+    debian.pip_install(RELEASE_0_1_0)
+    debian.set(AGENT_INI, "agent", "extensions = l2_scanner")
+    restart(debian, "0.1.0")
+    vm = stack.booted()
+    old_rules = rules(stack, vm)
+
+    # The .deb alone would change nothing.
+    debian.run(step("apt install ./"))
+    assert debian.run("python3 -c 'import scanner; print(scanner.__version__)'") == "0.1.0\n"
+    debian.run("apt remove l2-scanner")
+
+    debian.run(step("pip uninstall") + step("apt install ./"))
+    restart(debian, scanner.__version__)
+
+    assert vm.status() == "ACTIVE"
+    assert rules(stack, vm) == old_rules and "unplugged" not in vm.news()
+    assert not list(debian.root.glob("usr/local/**/*scanner*"))
+
+
+def test_the_check_fails_on_a_hung_agent(stack, debian):
+    debian.run(step("apt install ./"))
+    debian.set(AGENT_INI, "agent", "extensions = l2_scanner")
+    restart(debian, scanner.__version__)
+    never_ends = debian.root / "usr/sbin/ebtables-nft-restore"
+    never_ends.unlink()
+    never_ends.write_text("#!/bin/sh\nexec sleep infinity\n")
+    never_ends.chmod(0o755)
+
+    vm = stack.port()
+    vm.boot()
+    vm.becomes("BUILD")
+    assert check_for_build(debian) == f"{vm.id} BUILD\n"
+    stack.until(lambda: stack.heartbeat()["scanner_stuck"])
+    assert check_the_heartbeat(debian)["scanner_stuck"].startswith("for ")

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.debian.debian import Debian
+from tests.debian.debian import CLONE, Debian
 from tests.functional.conftest import host
 from tests.helpers import BRIDGE, make_port, write_ports
 from tests.neutron.stack import Stack
@@ -29,14 +29,15 @@ def debian(host, tmp_path):
     host.mount_sysfs()
     with (
         contextlib.closing(Stack(host, tmp_path)) as stack,
-        contextlib.closing(Debian(stack)) as debian,
+        contextlib.closing(Debian(stack, tmp_path)) as debian,
     ):
         debian.boot("--private-network")
-        debian.install()
+        debian.pip_install()
         write_ports(debian.root / "etc/neutron/ports.json", [PORT])
         debian.run(
             "cp etc/l2-scanner.service /etc/systemd/system; mkdir /etc/l2-scanner; cd /etc/neutron;"
-            "chown neutron:neutron ports.json; chmod 640 ports.json"
+            "chown neutron:neutron ports.json; chmod 640 ports.json",
+            CLONE,
         )
         yield debian
 

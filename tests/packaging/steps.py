@@ -1,0 +1,15 @@
+"""The commands in docs/install.md."""
+
+import re
+import textwrap
+
+from tests.helpers import ROOT
+
+RELEASE_0_1_0 = "8b50840"  # its commit
+
+
+def step(words):
+    """Return the one block of shell commands that has `words`."""
+    blocks = re.findall("```sh\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)
+    (block,) = (block for block in blocks if words in block)
+    return textwrap.dedent(block)
