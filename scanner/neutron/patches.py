@@ -30,6 +30,7 @@ It calls or reads, in private:
 - The loop's module `_common_agent`, and `NetworkSegment` in `_agent_manager_base`.
 - `_update_security_group_info` of the security group agent, and the firewall's
   `_remove_conntrack_entries_from_port_deleted`, in `filters`.
+- The QoS extension's `policy_map`, its lock and its `_process_update_policy`, in `qos`.
 - The code of the loop's and that agent's steps, in `theirs`, to tell whether we know them.
 - Each RPC listener's channel, through `_poll_style_listener`, in `reconnects`.
 - The RPC server's first endpoint, in `extension`, as Neutron gives no other way to the loop.

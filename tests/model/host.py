@@ -217,7 +217,7 @@ def start_agent(kernel, server, clock, monkeypatch, is_ours=True):
     loop.sg_agent = SecurityGroupAgentRpc(None, server, defer_refresh_firewall=True)
     loop.sg_agent.firewall.ipconntrack._process = kernel.note_cut
     loop.rpc_callbacks = agent.LinuxBridgeRpcCallbacks(None, loop, loop.sg_agent)
-    loop.ext_manager, loop._scanner_repairs = mock.Mock(), True
+    loop.ext_manager, loop._scanner_repairs = mock.Mock(names=list), True
     loop.connection = mock.Mock(servers=[mock.Mock()])
     loop.agent_state["configurations"] = loop.mgr.get_agent_configurations()
     loop.agent_state["configurations"]["l2_population"] = True

@@ -16,6 +16,7 @@ from typing import Any
 from scanner.core.text import listing, printable
 from scanner.neutron.linuxbridge.l2population import L2Population
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
+from scanner.neutron.linuxbridge.qos import Policies
 from scanner.neutron.pipeline.jobs import Call, Job, ServerError
 
 LOG = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Steps:
     def __init__(self, loop: Any) -> None:
         self.ports: dict[Any, Port] = {}  # of the devices that are bound to this host
         self.l2population = L2Population(loop)
+        self.policies = Policies(loop)
         self._loop = loop
         self._listed: set[Any] = set()  # in the loop's `network_ports`
 
@@ -142,6 +144,7 @@ class Steps:
             raise failure
 
     def _tell_of_update(self, device: Any, details: Details) -> None:
+        self.policies.refresh(details)
         self._loop.ext_manager.handle_port(self._loop.context, details)
         self._publish("after_update", device, details)
 

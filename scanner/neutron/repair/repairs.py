@@ -164,6 +164,8 @@ class Repairs:
         fetched = self._links.untouched(devices - filtered.intersection(ports))
         for network in self._bridges.networks(self._wired_ports()) if self._bridges else ():
             fetched += self._ask_for_table(network)
+        for limited in self._batches.steps.policies.doubt_all():
+            fetched += self._one_of(self._links.untouched(devices.intersection(limited)))
         self._backlog.add_updates(fetched, [Step.FETCH])
 
     def _may_repair(self, damage: Damage) -> bool:

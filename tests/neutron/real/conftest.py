@@ -45,3 +45,10 @@ def only(kind):
 
 def rules():
     return subprocess.check_output(["iptables-save"], text=True)
+
+
+def slow_policy(stack):
+    policy = stack.create("policy", "qos/policies", name="slow")["id"]
+    rule = {"bandwidth_limit_rule": {"max_kbps": 1000, "direction": "ingress"}}
+    stack.api("POST", f"qos/policies/{policy}/bandwidth_limit_rules", rule)
+    return policy

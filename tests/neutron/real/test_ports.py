@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.neutron.real.conftest import only, rules
+from tests.neutron.real.conftest import only, rules, slow_policy
 from tests.neutron.stack import HOST
 
 pytestmark = pytest.mark.timeout(600)
@@ -87,13 +87,6 @@ def test_filters_and_anti_spoofing_outlast_their_tap_by_over_five_seconds(stack)
     (down,) = stack.logged_times(f"Attachment {vm.name} removed")
     (unfiltered,) = stack.logged_times(f"Remove device filter .*{vm.name}")
     assert unfiltered - down > 5
-
-
-def slow_policy(stack):
-    policy = stack.create("policy", "qos/policies", name="slow")["id"]
-    rule = {"bandwidth_limit_rule": {"max_kbps": 1000, "direction": "ingress"}}
-    stack.api("POST", f"qos/policies/{policy}/bandwidth_limit_rules", rule)
-    return policy
 
 
 def is_limited(vm):

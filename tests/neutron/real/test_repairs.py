@@ -7,7 +7,7 @@ import pytest
 from tests.neutron import damage
 from tests.neutron.flows import Flow, are_joined
 from tests.neutron.other_host import ADDRESS, OtherHost
-from tests.neutron.real.conftest import OURS, linuxbridge_only, rules
+from tests.neutron.real.conftest import OURS, linuxbridge_only, rules, slow_policy
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.traffic]
 __test__ = linuxbridge_only
@@ -24,7 +24,7 @@ def stack(server):
     server.start_empty("linuxbridge")
     damage.flush_all(server)  # what earlier agents have left would not come back
     server.run("ip", "link", "add", "wire", "up", "type", "veth", "peer", "name", "switch")
-    server.start_agent(extensions=OURS, settings=SETTINGS)
+    server.start_agent(extensions=["qos", *OURS], settings=SETTINGS)
     yield server
     server.stop("agent")
     server.host.delete("wire")
@@ -155,3 +155,28 @@ def test_messages_that_are_lost_in_a_restart_of_rabbitmq_are_made_up_for(stack, 
     stack.until(lambda: entry in stack.forwarding(VNI), 30)
 
     assert "unplugged" not in vm.news() + peer.news()
+
+
+@pytest.mark.newest_only
+def test_lost_changes_to_qos_are_made_up_for(stack, network):
+    def limit(vm):
+        shown = stack.run("tc", "qdisc", "show", "dev", vm.name)
+        return "".join(re.findall(r"tbf \w+:.* rate \w+", shown))  # a new qdisc has a new number
+
+    changed, kept = slow_policy(stack), slow_policy(stack)
+    # The first port of a network is fetched anyway, for the forwarding entries.
+    unharmed = stack.booted(network_id=network, qos_policy_id=kept)
+    own = [stack.booted(network_id=network, qos_policy_id=changed) for _ in range(2)]
+    other = stack.add_network(network_type="vxlan", segmentation_id=VNI + 1)
+    inheriting = [stack.booted(network_id=other) for _ in range(2)]
+    stack.until(lambda: all("rate 1Mbit" in limit(vm) for vm in (*own, unharmed)))
+    before, path = limit(unharmed), f"qos/policies/{changed}/bandwidth_limit_rules"
+    (rule,) = stack.api("GET", path)["bandwidth_limit_rules"]
+    with damage.deaf(stack):
+        stack.api("PUT", f"{path}/{rule['id']}", {"bandwidth_limit_rule": {"max_kbps": 2000}})
+        stack.api("PUT", f"networks/{other}", {"network": {"qos_policy_id": kept}})
+
+    stack.until(lambda: all("rate 2Mbit" in limit(vm) for vm in own), 90, every=0.5)
+    stack.until(lambda: all("rate 1Mbit" in limit(vm) for vm in inheriting), 30, every=0.5)
+    assert limit(unharmed) == before
+    assert not any("unplugged" in vm.news() for vm in (*own, *inheriting, unharmed))
