@@ -4,17 +4,22 @@ import contextlib
 import json
 import re
 import signal
+import subprocess
 
 from tests.neutron.stack import listens
 
+FLUSH = """
+for program in iptables ip6tables; do
+    for table in filter raw nat; do $program -t $table -F; $program -t $table -X; done
+done
+ipset destroy
+ebtables -t nat -F
+"""
+
 
 def flush_all(stack):
-    for program in ("iptables", "ip6tables"):
-        for table in ("filter", "raw", "nat"):
-            stack.run(program, "-t", table, "-F")
-            stack.run(program, "-t", table, "-X")
-    stack.run("ipset", "destroy")
-    stack.run("ebtables", "-t", "nat", "-F")
+    """It starts again if a chain or a set is in use, as when a repair falls in the middle."""
+    stack.until(lambda: subprocess.run(["sh", "-ec", FLUSH]).returncode == 0)
 
 
 def delete_the_bridge(stack, bridge, vni):

@@ -64,8 +64,9 @@ def test_a_flushed_firewall_is_restored(stack, vms, theirs):
 
     before, start = state(), len(stack.log())
     assert not Flow(theirs, vms[0], "udp").open()
-    damage.flush_all(stack)
-    assert Flow(theirs, vms[0], "udp").open()
+    with damage.paused(stack):  # or it may be repaired before we have seen the harm
+        damage.flush_all(stack)
+        assert Flow(theirs, vms[0], "udp").open()
 
     stack.until(lambda: state() == before, 60, every=0.5)
     assert not Flow(theirs, vms[0], "udp").open() and Flow(*vms, "icmp").open()
