@@ -85,6 +85,9 @@ class Agent:
             results.append(self.hooks.get(step, lambda _: None)(device))
         return False not in results
 
+    def names(self):
+        return []  # of the extensions
+
     def get_all_devices(self):
         return set(self.devices)
 

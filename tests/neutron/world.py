@@ -48,7 +48,7 @@ class World:
         manager = type("Manager", (*manager_bases, Manager), {})(self)
         loop = self.loop = Loop(manager, interval, None, "type", "binary")
         loop.network_ports, loop.fullsync = collections.defaultdict(list), False
-        loop.context, loop.ext_manager, loop.state_rpc = None, mock.Mock(), mock.Mock()
+        loop.context, loop.ext_manager, loop.state_rpc = None, mock.Mock(names=list), mock.Mock()
         loop.agent_state = {"configurations": {}}
         loop.failed_report_state = False
         with mock.patch.object(CommonAgentLoop, "setup_rpc"):

@@ -1,4 +1,4 @@
-"""Has Neutron's QoS extension ask again for its policies, which it otherwise fetches only once."""
+"""Has Neutron's QoS extension do again what it does only once: fetch a policy, and apply it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Policies:
 
     def doubt_all(self) -> list[list[Any]]:
         """Return the devices of each policy. An update of one of them will `refresh` it."""
-        if "qos" not in self._loop.ext_manager.names():
+        if not self._is_loaded:
             return []
         by_policy = self._extension.policy_map.qos_policy_ports.copy()
         self._doubted = set(by_policy)
@@ -25,15 +25,30 @@ class Policies:
         policy = self._doubted and self._extension.policy_map.get_port_policy(details)
         if policy and policy.id in self._doubted:
             from neutron.api.rpc.handlers.resources_rpc import ResourceNotFound
-            from oslo_concurrency import lockutils
 
-            # The extension's own lock, so that a change that comes meanwhile is applied last.
-            with lockutils.lock("qos-port"), contextlib.suppress(ResourceNotFound):
+            with _lock(), contextlib.suppress(ResourceNotFound):
                 pull = self._extension.resource_rpc.pull
                 fresh = pull(self._loop.context, policy.obj_name(), policy.id)
                 self._extension._process_update_policy(fresh)
             self._doubted.discard(policy.id)
 
+    def forget(self, details: Mapping[str, Any]) -> None:
+        """It notes a port's policy before it applies it, so a retry would find nothing to do."""
+        if self._is_loaded:
+            with _lock():
+                self._extension.policy_map.clean_by_port(details)
+
+    @property
+    def _is_loaded(self) -> bool:
+        return "qos" in self._loop.ext_manager.names()
+
     @property
     def _extension(self) -> Any:
         return self._loop.ext_manager["qos"].obj
+
+
+def _lock() -> Any:
+    """The extension's own, so that a change from the server is applied before or after."""
+    from oslo_concurrency import lockutils
+
+    return lockutils.lock("qos-port")

@@ -145,7 +145,11 @@ class Steps:
 
     def _tell_of_update(self, device: Any, details: Details) -> None:
         self.policies.refresh(details)
-        self._loop.ext_manager.handle_port(self._loop.context, details)
+        try:
+            self._loop.ext_manager.handle_port(self._loop.context, details)
+        except Exception:
+            self.policies.forget(details)
+            raise
         self._publish("after_update", device, details)
 
     def _tell_of_removal(self, port: Details, answer: Any) -> None:
