@@ -131,7 +131,7 @@ class History:
         links, forwarding = damage.links(stack, self.vms[0].bridge, self.vni)
         ports = sql("SELECT id, status FROM neutron.ports WHERE network_id = %s", self.network)
         lines = [
-            *damage.firewall(stack),
+            *without_unused_sets(damage.firewall(stack)),
             *(f"link {name} {link} on {self.network}" for name, link in links.items()),
             *(f"here {line} on {self.network}" for line in (forwarding or "").splitlines()),
             *(
@@ -176,6 +176,12 @@ class History:
         for vm in self.vms + self.theirs:
             self.stack.api("DELETE", f"ports/{vm.id}")
         self.stack.api("DELETE", f"networks/{self.network}")
+
+
+def without_unused_sets(lines):
+    """Either agent leaves behind a set whose last rule goes while it is stopped, until a flush."""
+    used = set(re.findall(r"--match-set (\S+)", "\n".join(lines)))
+    return [line for line in lines if not line.startswith("ipset") or line.split()[2] in used]
 
 
 def settled(history):
