@@ -159,6 +159,16 @@ def test_members_that_join_cost_one_small_call_a_round_and_leave_iptables_alone(
     assert len(cloud.kernel.ipsets["NIPv4web"]) == 120 and cloud.kernel.fails["iptables"]
 
 
+def test_a_set_goes_with_the_last_rule_that_uses_it(cloud, ports):
+    cloud.server.set_rules("web", [(22, "web")])
+    cloud.run(5)
+    assert "NIPv4web" in cloud.kernel.ipsets
+    cloud.server.set_rules("web", [SSH])
+    cloud.run(5)
+
+    assert not cloud.kernel.ipsets
+
+
 def test_no_running_port_loses_its_rules_while_the_first_filters_fail(cloud, ports):
     before = cloud.kernel.state()["rules"]
     cloud.restart()
