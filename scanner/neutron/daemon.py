@@ -18,7 +18,7 @@ from scanner.neutron.pipeline.batch import Batches
 from scanner.neutron.pipeline.jobs import Jobs
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.sleeper import Sleeper, around_each_rpc
-from scanner.neutron.pipeline.steps import this_host
+from scanner.neutron.pipeline.steps import is_deactivation_here
 from scanner.neutron.repair.repairs import Repairs
 
 LOG = logging.getLogger(__name__)
@@ -179,8 +179,7 @@ class Daemon:
         self._batches.filters.hear(name, arguments)
         if self._repairs:
             self._repairs.hear(name, arguments)
-        # After a live migration Neutron takes the tap off its bridge on purpose.
-        if name == "binding_deactivate" and arguments.get("host") == this_host():
+        if is_deactivation_here(name, arguments):
             self._links.note_inactive(device_of(arguments.get("port_id", "")))
         # The server has counted no ACTIVE port here. Any that we have must be reported again.
         if networks := steps.l2population.hear(name, arguments):

@@ -22,7 +22,9 @@ class Policies:
 
     def refresh(self, details: Mapping[str, Any]) -> None:
         """If a port's policy is in doubt, apply the server's version to all of its ports."""
-        policy = self._doubted and self._extension.policy_map.get_port_policy(details)
+        if not self._doubted:
+            return
+        policy = self._extension.policy_map.get_port_policy(details)
         if policy and policy.id in self._doubted:
             from neutron.api.rpc.handlers.resources_rpc import ResourceNotFound
 

@@ -176,6 +176,11 @@ def _for_extensions(device: Any, tell: Callable[[], None]) -> Call:
     return Call(f"telling the extensions of device {printable(device)}", tell, is_local=True)
 
 
+def is_deactivation_here(rpc: str, arguments: Mapping[str, Any]) -> bool:
+    """After a live migration Neutron takes the tap off its bridge on purpose."""
+    return rpc == "binding_deactivate" and arguments.get("host") == this_host()
+
+
 def this_host() -> Any:
     from oslo_config import cfg
 

@@ -15,7 +15,7 @@ from scanner.neutron.pipeline.backlog import Backlog, Step
 from scanner.neutron.pipeline.batch import Batches
 from scanner.neutron.pipeline.jobs import Jobs
 from scanner.neutron.pipeline.links import LinkWatch
-from scanner.neutron.pipeline.steps import Port, this_host
+from scanner.neutron.pipeline.steps import Port, is_deactivation_here
 from scanner.neutron.repair import firewall
 from scanner.neutron.repair.bridges import Bridges, Network
 from scanner.neutron.repair.damage import Damage
@@ -66,7 +66,7 @@ class Repairs:
 
     def hear(self, rpc: str, arguments: Mapping[str, Any]) -> None:
         """Leave alone what Neutron is about to take apart. Any thread."""
-        is_here = rpc == "binding_deactivate" and arguments.get("host") == this_host()
+        is_here = is_deactivation_here(rpc, arguments)
         if is_here or rpc == "network_delete":
             field = "port_id" if is_here else "network_id"
             for port in self._batches.steps.ports.copy().values():
