@@ -24,7 +24,6 @@ class Kernel:
         self.namespace, self.links = FakeNamespace(), {}
         self.iptables = {"iptables": {}, "ip6tables": {}}  # table -> rules
         self.other_tables = {}  # which the agent does not manage
-        self.pinned = set()  # the bridges whose MTU no longer follows their ports'
         self.ipsets, self.anti_spoofing = {}, {}
         self.forwarding = collections.defaultdict(set)  # by the VXLAN device's ifindex
         self.cuts = []  # (address, TCP or None for all, remote address or None)
@@ -37,12 +36,9 @@ class Kernel:
 
     def set(self, name, **fields):
         link = self.links[name] = self.namespace.set(name, **fields)
-        if link.kind == "bridge" and "mtu" in fields:
-            self.pinned.add(link.ifindex)
-        if link.master and link.master not in self.pinned:
-            ports = [other for other in self.links.values() if other.master == link.master]
+        if link.master:  # the bridge's MTU may have followed
             (bridge,) = (n for n, other in self.links.items() if other.ifindex == link.master)
-            self.links[bridge] = self.namespace.set(bridge, mtu=min(port.mtu for port in ports))
+            self.links[bridge] = self.namespace.set(bridge)
 
     def delete(self, name):
         self.namespace.delete(name)

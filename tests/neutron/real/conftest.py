@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -47,8 +48,14 @@ def rules():
     return subprocess.check_output(["iptables-save"], text=True)
 
 
-def slow_policy(stack):
+def limit(vm):
+    """Return its tap's bandwidth limit, or "". A qdisc that is made again has a new number."""
+    shown = subprocess.check_output(["tc", "qdisc", "show", "dev", vm.name], text=True)
+    return "".join(re.findall(r"tbf \w+:.* rate \w+", shown))
+
+
+def slow_policy(stack, kbps=1000):
     policy = stack.create("policy", "qos/policies", name="slow")["id"]
-    rule = {"bandwidth_limit_rule": {"max_kbps": 1000, "direction": "ingress"}}
+    rule = {"bandwidth_limit_rule": {"max_kbps": kbps, "direction": "ingress"}}
     stack.api("POST", f"qos/policies/{policy}/bandwidth_limit_rules", rule)
     return policy

@@ -13,7 +13,7 @@ import pytest
 from tests.neutron import damage
 from tests.neutron.flows import SERVICES, Flow, are_joined
 from tests.neutron.other_host import OtherHost
-from tests.neutron.real.conftest import linuxbridge_only
+from tests.neutron.real.conftest import linuxbridge_only, slow_policy
 from tests.neutron.stack import sql
 
 IS_LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
@@ -31,9 +31,7 @@ class History:
         subnet = {"cidr": "2001:db8::/64", "ip_version": 6, "enable_dhcp": False}
         stack.create("subnet", network_id=self.network, **subnet)
         self.groups = [stack.add_group() for _ in range(2)]
-        self.policy = stack.create("policy", "qos/policies", name="slow")["id"]
-        limit = {"bandwidth_limit_rule": {"max_kbps": 100_000, "direction": "ingress"}}
-        stack.api("POST", f"qos/policies/{self.policy}/bandwidth_limit_rules", limit)
+        self.policy = slow_policy(stack, 100_000)
         self.names = {
             self.network: "network",
             **{g: f"group{n}" for n, g in enumerate(self.groups)},

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.neutron.real.conftest import only, rules, slow_policy
+from tests.neutron.real.conftest import limit, only, rules, slow_policy
 from tests.neutron.stack import HOST
 
 pytestmark = pytest.mark.timeout(600)
@@ -89,22 +89,18 @@ def test_filters_and_anti_spoofing_outlast_their_tap_by_over_five_seconds(stack)
     assert unfiltered - down > 5
 
 
-def is_limited(vm):
-    return "tbf" in subprocess.check_output(["tc", "qdisc", "show", "dev", vm.name], text=True)
-
-
 @only("linuxbridge")
 @pytest.mark.parametrize("away", [False, True], ids=["at once", "after its unplug"])
 def test_a_new_tap_gets_its_bandwidth_limit_again(stack, away):
     vm = stack.booted(qos_policy_id=slow_policy(stack))
-    stack.until(lambda: is_limited(vm))
+    stack.until(lambda: limit(vm))
     stack.host.delete(vm.name)
     if away:
         vm.becomes("DOWN")
     vm.boot()
     assert vm.hears(2) == BOTH
     stack.barrier()
-    assert is_limited(vm)
+    assert limit(vm)
 
 
 @only("linuxbridge")
@@ -116,7 +112,7 @@ def test_a_tap_is_plugged_while_qos_waits_for_another_ports_policy(stack):
 
         assert next_one.hears(1) == ["plugged"] and waiting.hears(1) == ["plugged"]
         assert "Timeout in RPC method pull" not in stack.log()
-    stack.until(lambda: is_limited(waiting))
+    stack.until(lambda: limit(waiting))
 
 
 @only("linuxbridge")

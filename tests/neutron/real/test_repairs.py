@@ -7,7 +7,7 @@ import pytest
 from tests.neutron import damage
 from tests.neutron.flows import Flow, are_joined
 from tests.neutron.other_host import ADDRESS, OtherHost
-from tests.neutron.real.conftest import OURS, linuxbridge_only, rules, slow_policy
+from tests.neutron.real.conftest import OURS, limit, linuxbridge_only, rules, slow_policy
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.traffic]
 __test__ = linuxbridge_only
@@ -58,11 +58,6 @@ def repairs(stack, start):
     return re.findall("Repairing (.*)", stack.log()[start:])
 
 
-def limit(stack, vm):
-    shown = stack.run("tc", "qdisc", "show", "dev", vm.name)
-    return "".join(re.findall(r"tbf \w+:.* rate \w+", shown))  # a new qdisc has a new number
-
-
 def test_a_flushed_firewall_is_restored(stack, vms, theirs):
     def state():
         return damage.firewall(stack)
@@ -106,7 +101,7 @@ def test_a_port_gets_its_limit_though_qos_meets_a_flushed_firewall(stack, networ
     with stack.hanging_call(vm, "qos_bandwidth_limit_rules"):
         damage.flush_all(stack)  # QoS applies all of iptables, and the rules of `vms` need a set
 
-    stack.until(lambda: "rate 1Mbit" in limit(stack, vm), 60, every=0.5)
+    stack.until(lambda: "rate 1Mbit" in limit(vm), 60, every=0.5)
     stack.host.delete(vm.name)
 
 
@@ -181,14 +176,14 @@ def test_lost_changes_to_qos_are_made_up_for(stack, network):
     own = [stack.booted(network_id=network, qos_policy_id=changed) for _ in range(2)]
     other = stack.add_network(network_type="vxlan", segmentation_id=VNI + 1)
     inheriting = [stack.booted(network_id=other) for _ in range(2)]
-    stack.until(lambda: all("rate 1Mbit" in limit(stack, vm) for vm in (*own, unharmed)))
-    before, path = limit(stack, unharmed), f"qos/policies/{changed}/bandwidth_limit_rules"
+    stack.until(lambda: all("rate 1Mbit" in limit(vm) for vm in (*own, unharmed)))
+    before, path = limit(unharmed), f"qos/policies/{changed}/bandwidth_limit_rules"
     (rule,) = stack.api("GET", path)["bandwidth_limit_rules"]
     with damage.deaf(stack):
         stack.api("PUT", f"{path}/{rule['id']}", {"bandwidth_limit_rule": {"max_kbps": 2000}})
         stack.api("PUT", f"networks/{other}", {"network": {"qos_policy_id": kept}})
 
-    stack.until(lambda: all("rate 2Mbit" in limit(stack, vm) for vm in own), 90, every=0.5)
-    stack.until(lambda: all("rate 1Mbit" in limit(stack, vm) for vm in inheriting), 30, every=0.5)
-    assert limit(stack, unharmed) == before
+    stack.until(lambda: all("rate 2Mbit" in limit(vm) for vm in own), 90, every=0.5)
+    stack.until(lambda: all("rate 1Mbit" in limit(vm) for vm in inheriting), 30, every=0.5)
+    assert limit(unharmed) == before
     assert not any("unplugged" in vm.news() for vm in (*own, *inheriting, unharmed))
