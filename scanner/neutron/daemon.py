@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from scanner.core.diff import DeviceInfo, diff_devices
@@ -80,12 +80,6 @@ class Daemon:
         if previous is None:
             manager.delete_unreferenced_arp_protection(current)
         return diff_devices(previous, current, stamps, updated, sync)
-
-    def report_replugged(self, devices: Iterable[Any]) -> None:
-        """Report `devices` down on the caller's thread, outside the backlog."""
-        jobs = Jobs(self._activity, lambda: None, self._clock)
-        for device in devices:
-            jobs.start("a direct call", self._batches.steps.report_down(device, is_back=True))
 
     def add_to_heartbeat(self, configuration: dict[str, Any]) -> None:
         """Put our part in the heartbeat, and warn if the loop is stuck."""

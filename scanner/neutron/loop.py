@@ -17,14 +17,7 @@ else:
 
 LOG = logging.getLogger(__name__)
 
-OVERRIDES = (
-    "start",
-    "stop",
-    "daemon_loop",
-    "scan_devices",
-    "process_network_devices",
-    "_report_state",
-)
+OVERRIDES = ("start", "stop", "daemon_loop", "scan_devices", "_report_state")
 
 
 class ScannerLoopMixin(_Base):  # type: ignore[misc]
@@ -70,11 +63,6 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
 
     def scan_devices(self, previous: Mapping[str, Any] | None, sync: bool) -> DeviceInfo:
         return self.__daemon.scan(previous, sync)
-
-    def process_network_devices(self, device_info: Mapping[str, Any]) -> Any:
-        """For a caller other than our loop, which has reported the re-created devices already."""
-        self.__daemon.report_replugged(getattr(device_info, "replugged", ()))
-        return super().process_network_devices(device_info)
 
     def _report_state(self) -> None:
         try:

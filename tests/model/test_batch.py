@@ -5,7 +5,6 @@ import re
 import pytest
 from neutron_lib.callbacks import registry
 
-from scanner import DeviceInfo
 from scanner.neutron import ScannerLoopMixin, loop
 from tests.model.agent import Agent
 
@@ -84,15 +83,6 @@ def test_a_re_created_device_is_reported_down_and_forgotten_by_extensions_first(
     agent.run(100)
 
     assert agent.steps("a") == DOWN + SET_UP
-
-
-def test_a_direct_call_reports_a_re_created_device_down_too(agent):
-    info = DeviceInfo(added=set(), updated={"a"}, removed={"b"})
-    info.replugged = {"a"}
-
-    assert not agent.loop.process_network_devices(info)
-    assert agent.steps("a") == DOWN + SET_UP
-    assert agent.steps("b") == ["unfilter", *DOWN, "unprotect"]
 
 
 @pytest.mark.parametrize("away", [0.5, 5])
