@@ -16,9 +16,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from scanner.agent.journal.lock import is_held, is_same_file
+from scanner.agent.journal.lock import is_held
 from scanner.core.errors import ScannerError
 from scanner.core.text import describe, printable
+from scanner.netlink.paths import is_same_file
 from scanner.wakeup import Deadline
 
 LOG = logging.getLogger(__name__)

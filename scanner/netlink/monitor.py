@@ -18,6 +18,7 @@ from scanner.netlink import messages, namespace
 from scanner.netlink.channel import DATAGRAM_BYTES, Channel, open_socket
 from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, RTM_GETLINK
 from scanner.netlink.namespace import Netns
+from scanner.netlink.paths import is_same_file
 from scanner.wakeup import Descriptor
 
 LOG = logging.getLogger(__name__)
@@ -108,10 +109,8 @@ class Monitor:
     def is_stale(self) -> bool:
         if self._netns is None or self._identity is None:
             return False
-        try:  # our sockets keep the old namespace alive, so no new one can have its inode
-            return not os.path.samestat(self._identity, os.stat(namespace.path_of(self._netns)))
-        except OSError:
-            return True
+        # Our sockets keep the old namespace alive, so no new one can have its inode.
+        return not is_same_file(namespace.path_of(self._netns), self._identity)
 
     def _size_buffer(self, size: int) -> int:
         try:

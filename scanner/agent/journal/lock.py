@@ -9,6 +9,7 @@ from pathlib import Path
 
 from scanner.core.errors import ScannerError
 from scanner.core.text import describe, printable
+from scanner.netlink.paths import is_same_file
 
 _TRIES, _PAUSE = 10, 0.02
 
@@ -70,13 +71,6 @@ def is_held(path: Path) -> bool:
         except OSError:
             continue
     return False
-
-
-def is_same_file(file: str | Path, known: os.stat_result) -> bool:
-    try:
-        return os.path.samestat(os.stat(file), known)
-    except OSError:
-        return False
 
 
 def _open_locked(file: str, flags: int, mode: int, shared: bool) -> int:

@@ -15,10 +15,11 @@ from pathlib import Path
 
 from scanner.agent.decide import PendingEvent, State
 from scanner.agent.journal import statefile
-from scanner.agent.journal.lock import StateLock, is_same_file
+from scanner.agent.journal.lock import StateLock
 from scanner.agent.journal.statefile import Cursor
 from scanner.core.errors import ScannerError
 from scanner.core.text import describe, printable
+from scanner.netlink.paths import is_same_file
 from scanner.notify.event import Event, timestamp
 
 LOG = logging.getLogger(__name__)
