@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _socket
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 
@@ -17,10 +18,27 @@ _SOL_NETLINK, _CAP_ACK, _EXT_ACK = 270, 10, 11
 _SO_NETNS_COOKIE = 71
 
 
-def open_socket(netns: Netns) -> _socket.socket:
-    """Return a route socket. It stays in `netns`, whichever thread uses it."""
+def open_socket(netns: Netns, protocol: int = 0) -> _socket.socket:
+    """Return a socket, by default for routing. It stays in `netns`, whichever thread uses it."""
     # Eventlet leaves _socket alone, so this is the same socket with or without it.
-    return inside(netns, lambda: _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW))
+    return inside(netns, lambda: _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, protocol))
+
+
+def drain(sock: _socket.socket) -> tuple[list[tuple[int, bytes]], bool]:
+    """Return the type and body of each message that waits, and whether any were lost."""
+    received: list[tuple[int, bytes]] = []
+    has_overflowed = False
+    while True:
+        try:
+            datagram = sock.recv(DATAGRAM_BYTES)
+        except BlockingIOError:
+            return received, has_overflowed
+        except OSError as error:
+            if error.errno != errno.ENOBUFS:
+                raise
+            has_overflowed = True
+        else:
+            received += [(kind, body) for kind, _, _, body in messages.split(datagram)]
 
 
 def ifindex_space(netns: Netns) -> str:
@@ -36,10 +54,10 @@ def ifindex_space(netns: Netns) -> str:
 
 
 class Channel:
-    """Asks the kernel about links, one request at a time."""
+    """Asks the kernel, one request at a time."""
 
-    def __init__(self, netns: Netns) -> None:
-        self.socket = open_socket(netns)
+    def __init__(self, netns: Netns, protocol: int = 0) -> None:
+        self.socket = open_socket(netns, protocol)
         self.socket.setblocking(True)  # the kernel answers within the call
         self._seq = 0
         with contextlib.suppress(OSError):  # errors in words need Linux 4.12

@@ -133,14 +133,14 @@ def _spans(body: bytes) -> dict[int, slice]:
 
 @functools.lru_cache(maxsize=64)
 def _kind(link_info: bytes) -> str | None:
-    return _text(link_info, _INFO_KIND)  # the kernel puts it first
+    return text(link_info, _INFO_KIND)  # the kernel puts it first
 
 
 def check_status(flags: int, body: bytes) -> None:
     """Raise the error that an NLMSG_ERROR or NLMSG_DONE reports, if any."""
     code = -int.from_bytes(body[:4], sys.byteorder, signed=True)
     if code > 0:
-        why = _text(body[4 + HEADER_BYTES :], _ERROR_TEXT) if flags & _NLM_F_CAPPED else None
+        why = text(body[4 + HEADER_BYTES :], _ERROR_TEXT) if flags & _NLM_F_CAPPED else None
         raise OSError(code, why or os.strerror(code))
 
 
@@ -155,6 +155,12 @@ def attribute(attributes: bytes, wanted: int) -> bytes | None:
     return None
 
 
-def _text(attributes: bytes, wanted: int) -> str | None:
+def pack(tag: int, value: bytes) -> bytes:
+    """Return one attribute, padded."""
+    return _ATTRIBUTE.pack(4 + len(value), tag) + value + bytes(-len(value) % 4)
+
+
+def text(attributes: bytes, wanted: int) -> str | None:
+    """Return the value of one attribute that is a string."""
     value = attribute(attributes, wanted)
     return None if value is None else value.partition(b"\0")[0].decode(errors="replace")
