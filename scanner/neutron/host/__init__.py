@@ -1,0 +1,1 @@
+"""What the host should be, what it is, and what to do about the difference."""
