@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from scanner.core.diff import DeviceInfo, diff_devices
@@ -19,7 +20,7 @@ from scanner.neutron.pipeline.jobs import Jobs
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.sleeper import Sleeper, around_each_rpc
 from scanner.neutron.pipeline.steps import is_deactivation_here
-from scanner.neutron.repair.repairs import Repairs
+from scanner.neutron.upkeep import Upkeep
 
 LOG = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Daemon:
         self._sleeper = Sleeper(self._links)
         self.jobs = Jobs(self._activity, self._sleeper.wake, clock)
         self._batches = Batches(loop, self._backlog, self._links, self.jobs, clock)
-        self._repairs: Repairs | None = None
+        self._upkeep: Upkeep | None = None
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
         self._endpoint: object = None
@@ -88,9 +89,9 @@ class Daemon:
         scanner, waits = self._links.scanner, self._backlog.waits()
         counters = {"waiting": len(waits), "longest_wait": round(max(waits, default=0), 1)}
         counters.update({} if scanner is None else vars(scanner.stats))
-        if repairs := self._repairs:
-            counters["repairs"] = repairs.count
-        damage = repairs.ledger.parked() if repairs else {}
+        if upkeep := self._upkeep:
+            counters["repairs"] = sum(upkeep.repairs.counts.values())
+        damage = {each.subject: str(each) for each in upkeep.standing()} if upkeep else {}
         heartbeat.update(configuration, self._backlog.ledger.parked(), stuck, counters, damage)
 
     def make_pass(self) -> float:
@@ -100,9 +101,8 @@ class Daemon:
         if is_start or loop.fullsync or self._links.read() or self._clock() >= self._scan_at:
             self._scan_into_backlog(is_start)
         self.jobs.take_answers()
-        if self._repairs:
-            with self._activity.doing("looking for damage"):
-                self._repairs.look()
+        if self._upkeep:
+            self._upkeep.check()
         blocker = "the first filters of the running ports" if filters.unclaimed else None
         self._activity.blocked_by(blocker)
         end = self._clock() + _LONGEST_PASS
@@ -112,14 +112,14 @@ class Daemon:
             loop.iter_num += 1  # the first sync is through, so the agent counts as started
         # A wait that has ended since the pass began may have been looked at a moment too soon.
         due = [at for at in self._backlog.due_times() + filters.due_times() if at > began]
-        due += self.jobs.due_times() + (self._repairs.due_times() if self._repairs else [])
+        due += self.jobs.due_times() + (self._upkeep.due_times() if self._upkeep else [])
         seconds = min([self._scan_at, *due]) - self._clock()
         return 0.0 if is_busy or loop.fullsync else max(0.0, seconds)
 
     def _pass_and_sleep(self) -> None:
         try:
             if seconds := self.make_pass():
-                self._sleeper.sleep(seconds, self._repairs.filenos() if self._repairs else [])
+                self._sleeper.sleep(seconds, self._upkeep.filenos() if self._upkeep else [])
             else:
                 time.sleep(0)  # under eventlet, the heartbeat and the RPCs run only if we yield
         except Exception:
@@ -160,19 +160,28 @@ class Daemon:
     def _begin(self, devices: set[Any]) -> None:
         loop = self._loop
         self._batches.filters.begin(devices)
-        if loop._scanner_repairs is not None and self._repairs is None:
-            self._repairs = Repairs(
-                loop, self._backlog, self._batches, self._links, self.jobs, self._clock
-            )
+        if loop._scanner_repairs is not None and self._upkeep is None:
+            parts = self._backlog, self._batches, self._links, self.jobs, self._activity
+            self._upkeep = Upkeep(loop, *parts, self._sleeper.wake, self._clock)
         self._endpoint = loop.rpc_callbacks
-        around_each_rpc(self._endpoint, self._before_rpc, self._after_rpc)
+        around_each_rpc(self._endpoint, self._hearing)
         self._scan_at = 0.0  # for the RPCs that came before that
+
+    @contextlib.contextmanager
+    def _hearing(self, name: str, arguments: Mapping[str, Any]) -> Iterator[None]:
+        self._before_rpc(name, arguments)
+        try:
+            with (
+                self._upkeep.hearing(name, arguments) if self._upkeep else contextlib.nullcontext()
+            ):
+                yield
+        finally:
+            self._after_rpc()
 
     def _before_rpc(self, name: str, arguments: Mapping[str, Any]) -> None:
         steps = self._batches.steps
         self._batches.filters.hear(name, arguments)
-        if self._repairs:
-            self._repairs.hear(name, arguments)
+        steps.hear(name, arguments)
         if is_deactivation_here(name, arguments):
             self._links.note_inactive(device_of(arguments.get("port_id", "")))
         # The server has counted no ACTIVE port here. Any that we have must be reported again.

@@ -13,7 +13,7 @@ from scanner.core.text import printable
 # heartbeat that does not fit fails. The stock loop adds its count of devices after us.
 _MOST_JSON = 4095 - len(', "devices": 100000')
 _MOST_NAMED = 10
-_MOST_TEXT = 160
+_MOST_TEXT = 240
 
 
 def update(

@@ -17,7 +17,7 @@ else:
 
 LOG = logging.getLogger(__name__)
 
-OVERRIDES = ("start", "stop", "daemon_loop", "scan_devices", "_report_state")
+OVERRIDES = ("start", "stop", "reset", "daemon_loop", "scan_devices", "_report_state")
 
 
 class ScannerLoopMixin(_Base):  # type: ignore[misc]
@@ -53,6 +53,15 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             super().stop(graceful)  # it can take half a minute, and taps may come meanwhile
         finally:
             self.__daemon.stop()
+
+    def reset(self) -> None:
+        """oslo.service calls it for a SIGHUP."""
+        from scanner.neutron import settings
+
+        super().reset()
+        if self._scanner_repairs is not None:
+            self._scanner_repairs = settings.read()["repair"]
+            LOG.info("Repair is %s", "on" if self._scanner_repairs else "off")
 
     def daemon_loop(self) -> None:
         LOG.info("%s Agent RPC Daemon Started, on l2-scanner", self.agent_type)

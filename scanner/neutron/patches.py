@@ -7,7 +7,8 @@ It changes, for as long as the process lives:
 - The loop's `_report_state` and the linuxbridge manager's `_set_tap_mtu`, by overriding them.
   The first adds to the heartbeat, and the second leaves out a call that would change nothing.
 - The RPC endpoint's methods, which `sleeper` wraps to wake the loop and to tell it what came.
-  The sets that they fill are replaced on each read, so a set cannot signal.
+  The sets that they fill are replaced on each read, so a set cannot signal. `forwarding` takes
+  out of a message the entries that the kernel has already.
 - `_delete_vif_mac_rules` of `arp_protect`, in `ebtables`, since it hangs Neutron 21.0.
 - `_process` of the firewall's conntrack manager, in `conntrack`, to sift what it queues.
 - In `launch`: `service` in the agent's module, to get at the loop before it starts; and
@@ -21,8 +22,9 @@ It does the work of the stock loop, and so writes to that loop's state:
 
 - The loop's `fullsync`, `iter_num` and `network_ports`, the last with `_clean_network_ports`.
 - The endpoint's `updated_devices`, and the security group agent's `devices_to_refilter`.
-- The ipset manager's `ipset_sets`, which `filters` keeps free of duplicates, and which
-  `repair` makes it forget for the time of a restore.
+- The ipset manager's `ipset_sets`, which `filters` keeps free of duplicates.
+- The trunk driver's `_trunk_by_port_id`, through its `_tapi` and the registry's `_get_manager`,
+  from which `trunks` drops the ports that are not on this host.
 - A gone port's record in the firewall, whose addresses `filters` takes out before its removal.
 
 It calls or reads, in private:
@@ -32,6 +34,6 @@ It calls or reads, in private:
   `_remove_conntrack_entries_from_port_deleted`, in `filters`.
 - The QoS extension's `policy_map`, its lock and its `_process_update_policy`, in `qos`.
 - The code of the loop's and that agent's steps, in `theirs`, to tell whether we know them.
-- Each RPC listener's channel, through `_poll_style_listener`, in `reconnects`.
+- Each RPC listener's channel, through `_poll_style_listener`, in `rabbitmq`.
 - The RPC server's first endpoint, in `extension`, as Neutron gives no other way to the loop.
 """

@@ -1,8 +1,10 @@
 """The server, one host with our agent, and the messages between them."""
 
+import copy
 import itertools
 
-from tests.model.host import Kernel, start_agent
+from tests.model.host import start_agent
+from tests.model.kernel import Kernel
 from tests.model.server import Port, Server
 
 
@@ -26,8 +28,8 @@ class Cloud:
 
     def close(self, loop):
         loop.mgr.device_scanner.close()
-        if repairs := loop._scanner_daemon._repairs:
-            repairs._bridges.scanner.close()
+        if upkeep := loop._scanner_daemon._upkeep:
+            upkeep.survey.links.scanner.close()
 
     def lose_messages(self, meanwhile):
         self.run(0.01)
@@ -40,8 +42,8 @@ class Cloud:
     def run(self, seconds):
         self.calls.run(self.loop._scanner_daemon, seconds)
 
-    def boot(self, count=1, network="net1", groups=("web",)):
-        ports = [Port(next(self.numbers), network, list(groups)) for _ in range(count)]
+    def boot(self, count=1, network="net1", groups=("web",), **fields):
+        ports = [Port(next(self.numbers), network, list(groups), **fields) for _ in range(count)]
         for port in ports:
             self.server.add(port)
             self.kernel.plug(port)
@@ -50,6 +52,12 @@ class Cloud:
     def heartbeat(self):
         self.loop._report_state()
         return self.loop.agent_state["configurations"]
+
+    def damage(self):
+        return self.heartbeat()["scanner_damage"]
+
+    def set_repair(self, is_on):
+        self.loop._scanner_repairs = is_on
 
     def allows(self, port, tcp_port):
         chain = f"-i{port.id[:10]} "
@@ -60,8 +68,10 @@ class Cloud:
         for port in server.ports.values():
             is_up = port.is_enabled and port.device in kernel.links
             assert port.status == ("ACTIVE" if is_up else "DOWN"), port
-        assert server.floods_to_us == {n for n in server.mtus if server.count_active(n)}
-        assert self.heartbeat()["scanner_waiting"] == 0
+        assert server.floods_to_us == {n for n in server.tunnels() if server.count_active(n)}
+        heartbeat = self.heartbeat()
+        assert heartbeat["scanner_waiting"] == 0
+        assert all("undoing" in what for what in heartbeat["scanner_damage"].values())
         networks = {port.network for port in server.ports.values() if port.device in kernel.links}
         ours, stock = kernel.state(networks), self._fresh_stock_kernel().state(networks)
         for name, (bridge, mtu, up, _) in ours["links"].items():
@@ -73,6 +83,7 @@ class Cloud:
     def _fresh_stock_kernel(self):
         messages = []
         kernel, server = Kernel(), self.server.clone()
+        kernel.set("bond0", mtu=self.kernel.links["bond0"].mtu)
         server.send = lambda rpc, **arguments: messages.append((rpc, arguments))
         for port in server.ports.values():
             if port.device in self.kernel.links:
@@ -86,6 +97,7 @@ class Cloud:
 
     def _send(self, rpc, **arguments):
         """Messages keep their order, and those for an agent that is not there are lost."""
+        arguments = copy.deepcopy(arguments)
 
         def deliver(loop=self.loop):
             if loop is self.loop:

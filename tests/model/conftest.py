@@ -23,3 +23,30 @@ def cloud(calls, monkeypatch):
     cloud = Cloud(calls, monkeypatch)
     yield cloud
     cloud.close(cloud.loop)
+    assert not cloud.kernel.unfiltered
+
+
+@pytest.fixture
+def ports(cloud):
+    """Twelve ACTIVE ports that allow SSH from each other, and a far one."""
+    cloud.server.set_rules("web", [(22, "web")])
+    cloud.server.add_far_port(200)
+    ports = cloud.boot(12)
+    cloud.run(30)
+    cloud.server.calls.clear()
+    yield ports
+    assert "unplugged" not in str(cloud.server.events[ports[-1].device])
+
+
+@pytest.fixture
+def option():
+    """Sets one of Neutron's options, until the test ends."""
+    changed = []
+
+    def change(name, value, group="SECURITYGROUP"):
+        changed.append((name, group))
+        cfg.CONF.set_override(name, value, group)
+
+    yield change
+    for name, group in changed:
+        cfg.CONF.clear_override(name, group)

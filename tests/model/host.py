@@ -1,130 +1,24 @@
-"""A host in memory, under Neutron's own loop, manager, endpoint and iptables firewall."""
+"""Neutron's own loop, manager, endpoint and firewall, on a kernel in memory."""
 
-import collections
-import re
+import contextlib
+from types import SimpleNamespace
 from unittest import mock
 
-from neutron.agent.linux import bridge_lib, ip_conntrack, ip_lib, iptables_manager, utils
+from neutron.agent.linux import bridge_lib, ip_conntrack, iptables_manager, utils
 from neutron.agent.securitygroups_rpc import SecurityGroupAgentRpc
 from neutron.plugins.ml2.drivers.agent._common_agent import CommonAgentLoop
 from neutron.plugins.ml2.drivers.linuxbridge.agent import linuxbridge_neutron_agent as agent
+from oslo_concurrency import lockutils
 from oslo_config import cfg
 
+from scanner.netlink.queries import Tunnel
 from scanner.neutron import ScannerLoopMixin, ScannerManagerMixin
+from scanner.neutron.catchup.reader import Reader
+from scanner.neutron.host import flows
+from scanner.neutron.linuxbridge import conntrack
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
-from scanner.testing import FakeNamespace
 from tests.model.agent import make_loop
-from tests.model.server import HOST, LOCAL_IP
-
-
-class Kernel:
-    """What outlives an agent. It stands in for the programs that Neutron runs as root."""
-
-    def __init__(self):
-        self.namespace, self.links = FakeNamespace(), {}
-        self.iptables = {"iptables": {}, "ip6tables": {}}  # table -> rules
-        self.other_tables = {}  # which the agent does not manage
-        self.ipsets, self.anti_spoofing = {}, {}
-        self.forwarding = collections.defaultdict(set)  # by the VXLAN device's ifindex
-        self.cuts = []  # (address, TCP or None for all, remote address or None)
-        self.fails = collections.Counter()
-        self.add("eth0", "veth", up=True)
-
-    def add(self, name, kind="tun", **fields):
-        self.namespace.add(name, kind)
-        self.set(name, **fields)
-
-    def set(self, name, **fields):
-        link = self.links[name] = self.namespace.set(name, **fields)
-        if link.master:  # the bridge's MTU may have followed
-            (bridge,) = (n for n, other in self.links.items() if other.ifindex == link.master)
-            self.links[bridge] = self.namespace.set(bridge)
-
-    def delete(self, name):
-        self.namespace.delete(name)
-        del self.links[name]
-        self.links = {name: self.namespace.set(name) for name in self.links}
-
-    def attach(self, tap, bridge):
-        assert tap in str(self.rules()), "without its filters"
-        self.set(tap, master=bridge)
-
-    def flush(self, what):
-        if what in self.iptables:
-            self.iptables[what] = {}
-        else:
-            getattr(self, what).clear()
-
-    def plug(self, port):
-        """As Nova and libvirt do."""
-        bridge = f"brq{port.network}"
-        if bridge not in self.links:
-            self.add(bridge, "bridge", up=True)
-        self.add(port.device, master=bridge, up=True)
-
-    def rules(self, program="iptables"):
-        return [rule for table in self.iptables[program].values() for rule in table]
-
-    def state(self, networks=()):
-        """Return all that must equal a fresh stock agent's."""
-        names = {link.ifindex: name for name, link in self.links.items()}
-        rules = {re.sub(r"zone \d+", "", r) for p in self.iptables for r in self.rules(p)}
-        return {
-            "jumps": {rule for rule in rules if rule.split()[1].isupper()},
-            "rules": {rule for rule in rules if "tap" in rule or re.search(r"-[ios]0", rule)},
-            "ipsets": {name: ips for name, ips in self.ipsets.items() if name in str(rules)},
-            "anti-spoofing": self.anti_spoofing,
-            "links": {
-                name: (names.get(link.master), link.mtu, link.up, self.forwarding[link.ifindex])
-                for name, link in self.links.items()
-                if name.startswith("tap") or f"net{name[6:]}" in networks
-            },
-        }
-
-    def may_fail(self, what):
-        if self.fails[what]:
-            self.fails[what] -= 1
-            raise RuntimeError(f"{what} has a fault")
-
-    def apply(self, manager):
-        self.may_fail("iptables")
-        for program, tables in (("iptables", manager.ipv4), ("ip6tables", manager.ipv6)):
-            self.iptables[program] = {n: list({*map(str, t.rules)}) for n, t in tables.items()}
-
-    def note_cut(self, ports, rule, remote_ips=None):
-        if rule["direction"] == "ingress":
-            addresses = [address for port in ports for address in port["fixed_ips"]]
-            remotes = remote_ips or [None]
-            self.cuts += [(a, rule.get("protocol"), r) for a in addresses for r in remotes]
-
-    def execute(self, command, process_input=None, **_):
-        program, *words = command
-        if program == "ipset":
-            return self._ipset(words, process_input)
-        if program.endswith(("-save", "-restore")):
-            tables = {**self.iptables[program.partition("-")[0]], **self.other_tables}
-            return "".join("\n".join([f"*{t}", *tables[t], "COMMIT\n"]) for t in tables)
-        if "-L" in words:
-            return " ".join(f"-j neutronMAC-{d} -j neutronARP-{d}" for d in self.anti_spoofing)
-        return "1"  # to sysctl, and as the version of ebtables
-
-    def _ipset(self, words, text=None):
-        verb, *names = (word for word in words if not word.startswith("-"))
-        sets = self.ipsets
-        if verb == "restore":
-            for line in text.splitlines():
-                self._ipset(line.split())
-        elif verb == "create":
-            sets.setdefault(names[0], set())
-        elif verb in ("add", "del"):
-            if verb == "add" and names[0] not in sets:
-                raise RuntimeError("no such set")
-            (set.add if verb == "add" else set.discard)(sets.get(names[0], set()), names[1])
-        elif verb == "swap":
-            sets[names[0]], sets[names[1]] = sets[names[1]], sets[names[0]]
-        elif verb == "destroy":
-            sets.pop(names[0], None)
-        return "".join(f"Name: {name}\nNumber of entries: {len(sets[name])}\n" for name in sets)
+from tests.model.server import FLOODING, HOST, LOCAL_IP
 
 
 class Manager(agent.LinuxBridgeManager):
@@ -132,8 +26,10 @@ class Manager(agent.LinuxBridgeManager):
 
     def __init__(self, kernel):
         self.kernel, self.scanner_netns = kernel, kernel.namespace
-        self.bridge_mappings, self.interface_mappings = {}, {}
-        self.local_ip, self.local_int, self.vxlan_mode = LOCAL_IP, "eth0", "unicast"
+        self.bridge_mappings = {"mapped": "brqmapped"}
+        self.interface_mappings = {"flat": "eth1", "vlan": "bond0"}
+        self.local_ip, self.local_int = cfg.CONF.VXLAN.local_ip, "eth0"
+        self.vxlan_mode = "unicast_flooding"
 
     def get_all_devices(self):
         return {name for name in self.kernel.links if name.startswith("tap")}
@@ -142,19 +38,32 @@ class Manager(agent.LinuxBridgeManager):
         return {device: self.kernel.links[device].ifindex for device in devices}
 
     def ensure_vxlan(self, vni, mtu):
-        if (name := self.get_vxlan_device_name(vni)) not in self.kernel.links:
-            self.kernel.add(name, "vxlan", mtu=mtu, up=True)
+        kernel, options = self.kernel, cfg.CONF.VXLAN
+        if (name := self.get_vxlan_device_name(vni)) not in kernel.links:
+            kernel.add(name, "vxlan", mtu=mtu, up=True)
+            tunnel = Tunnel(self.local_ip, options.udp_dstport or 8472, options.arp_responder)
+            kernel.tunnels[kernel.links[name].ifindex] = tunnel
         return name
 
-    def ensure_bridge(self, bridge, uplink, update_interface):
-        if bridge not in self.kernel.links:
-            self.kernel.add(bridge, "bridge")
-        self.kernel.set(bridge, up=True)
-        self.kernel.set(uplink, master=bridge)
+    def ensure_vlan(self, parent, number):
+        if (name := self.get_subinterface_name(parent, number)) not in self.kernel.links:
+            self.kernel.add(name, "vlan", mtu=self.kernel.links[parent].mtu, up=True)
+        return name
 
-    def add_tap_interface(self, network, kind, physical, vni, device, owner, mtu):
+    def ensure_bridge(self, bridge, uplink=None, update_interface=True):
+        kernel = self.kernel
+        if bridge not in kernel.links:
+            kernel.add(bridge, "bridge")
+        kernel.set(bridge, up=True)
+        if uplink:
+            for address in kernel.flush_addresses(uplink) if update_interface else ():
+                kernel.add_address(bridge, address)
+            kernel.set(uplink, master=bridge)
+        return bridge
+
+    def add_tap_interface(self, network, kind, physical, number, device, owner, mtu):
         self.kernel.may_fail("plug")
-        self.ensure_physical_in_bridge(network, kind, physical, vni, mtu)
+        self.ensure_physical_in_bridge(network, kind, physical, number, mtu)
         self.kernel.set(device, mtu=mtu)
         return True
 
@@ -163,58 +72,69 @@ class Manager(agent.LinuxBridgeManager):
 
     def setup_arp_spoofing_protection(self, device, details):
         self.kernel.may_fail("ebtables")
-        self.kernel.anti_spoofing[device] = details["mac_address"]
-        if details["device_owner"].startswith("network:"):
-            del self.kernel.anti_spoofing[device]
+        super().setup_arp_spoofing_protection(device, details)
 
-    def delete_arp_spoofing_protection(self, devices):
-        for device in devices:
-            self.kernel.anti_spoofing.pop(device, None)
+    def add_fdb_entries(self, host, ports, vxlan):
+        for mac, address in ports if vxlan in self.kernel.links else ():
+            self.kernel.rewritten += (mac, host) in self.kernel.forwarding[self._ifindex(vxlan)]
+            self.kernel.set_entry(vxlan, mac, host)
+            if mac != FLOODING[0]:
+                self.add_fdb_ip_entry(mac, address, vxlan)
 
-    def delete_unreferenced_arp_protection(self, devices):
-        self.delete_arp_spoofing_protection(set(self.kernel.anti_spoofing) - set(devices))
+    def remove_fdb_entries(self, host, ports, vxlan):
+        for mac, address in ports:
+            self.kernel.forwarding[self._ifindex(vxlan)].discard((mac, host))
+            self.remove_fdb_ip_entry(mac, address, vxlan)
 
-    def add_fdb_entries(self, address, ports, device):
-        if link := self.kernel.links.get(device):
-            self.kernel.forwarding[link.ifindex].update((mac, address) for mac, _ in ports)
+    def add_fdb_ip_entry(self, mac, address, vxlan):
+        if cfg.CONF.VXLAN.arp_responder:
+            self.kernel.neighbours[self._ifindex(vxlan)][address] = mac
 
-    def remove_fdb_entries(self, address, ports, device):
-        raise AssertionError("no remote port goes in these histories")
+    def remove_fdb_ip_entry(self, mac, address, vxlan):
+        self.kernel.neighbours[self._ifindex(vxlan)].pop(address, None)
+
+    def _ifindex(self, name):
+        return self.kernel.links[name].ifindex if name in self.kernel.links else None
 
 
 class OurManager(LinuxBridgeMixin, ScannerManagerMixin, Manager):
     pass
 
 
-class Device:
-    """Stands in for Neutron's `IPDevice` and `BridgeDevice`."""
-
-    def __init__(self, kernel, name):
-        self.link, self.disable_ipv6 = self, lambda: None
-        self.set_up = lambda: kernel.set(name, up=True)
-        self.set_mtu = lambda mtu: kernel.may_fail("mtu") or kernel.set(name, mtu=mtu)
-        self.addif = lambda tap: kernel.attach(tap, name)
-
-
 def start_agent(kernel, server, clock, monkeypatch, is_ours=True):
     """Return a started loop. From now on, Neutron's commands go to `kernel`."""
+
+    def bridge(name):
+        return SimpleNamespace(addif=lambda link: kernel.attach(link, name))
+
+    def sift(manager, note_pairs):
+        def take(ports, *rule):
+            note_pairs(port["device"] for port in ports if port["allowed_address_pairs"])
+            kernel.note_cut(ports, *rule)
+
+        manager._process = take
+
     cfg.CONF.set_override("host", HOST)
     cfg.CONF.set_override("firewall_driver", "iptables", "SECURITYGROUP")
+    cfg.CONF.set_override("l2_population", True, "VXLAN")
+    cfg.CONF.set_default("local_ip", LOCAL_IP, "VXLAN")
     monkeypatch.setattr(utils, "execute", kernel.execute)
+    monkeypatch.setattr("neutron.agent.common.utils.execute", kernel.execute)
     monkeypatch.setattr(iptables_manager.IptablesManager, "_apply", lambda m: kernel.apply(m))
-    monkeypatch.setattr("neutron.agent.linux.ipset_manager.lockutils", mock.MagicMock())
-    monkeypatch.setattr(ip_lib, "IPDevice", lambda name: Device(kernel, name))
-    monkeypatch.setattr(bridge_lib, "BridgeDevice", ip_lib.IPDevice)
+    monkeypatch.setattr(lockutils, "lock", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(bridge_lib, "BridgeDevice", bridge)
     monkeypatch.setattr(ip_conntrack, "CONTRACK_MGRS", {})
     monkeypatch.setattr(ip_conntrack, "eventlet", mock.Mock())
+    monkeypatch.setattr(conntrack, "sift_clean_ups", sift)
+    monkeypatch.setattr("scanner.neutron.host.kernel.Kernel", kernel.open)
+    monkeypatch.setattr(flows.Cutter, "start", lambda _, *what: kernel.note_checked_flows(*what))
+    monkeypatch.setattr(Reader, "_rpc", server)
     bases = (ScannerLoopMixin, CommonAgentLoop) if is_ours else (CommonAgentLoop,)
     loop = make_loop(bases, (OurManager if is_ours else Manager)(kernel), clock, most=4)
     loop.plugin_rpc = loop.sg_plugin_rpc = loop.state_rpc = server
     loop.sg_agent = SecurityGroupAgentRpc(None, server, defer_refresh_firewall=True)
-    loop.sg_agent.firewall.ipconntrack._process = kernel.note_cut
     loop.rpc_callbacks = agent.LinuxBridgeRpcCallbacks(None, loop, loop.sg_agent)
     loop.ext_manager, loop._scanner_repairs = mock.Mock(names=list), True
     loop.connection = mock.Mock(servers=[mock.Mock()])
     loop.agent_state["configurations"] = loop.mgr.get_agent_configurations()
-    loop.agent_state["configurations"]["l2_population"] = True
     return loop

@@ -2,8 +2,11 @@
 
 import os
 import random
+import re
 
 import pytest
+
+from tests.model.netfilter import PROGRAMS
 
 SEEDS = range(1000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 40)
 
@@ -13,8 +16,10 @@ class History:
         self.cloud, self.server, self.kernel = cloud, cloud.server, cloud.kernel
         self.random = random.Random(seed)
         random.seed(seed)  # the agent's own
-        self.may_restart = True
+        self.may_restart, self.saved = True, cloud.kernel.netfilter.snapshot()
+        cloud.kernel.netfilter.is_nft = seed % 4 != 3
         cloud.calls.delay = self.delay
+        cloud.restart()
 
     def play(self):
         events = [getattr(self, name) for name in vars(History) if name.startswith("event_")]
@@ -42,7 +47,7 @@ class History:
         return self.random.sample(list(self.server.rules), self.random.randint(1, 2))
 
     def network(self):
-        return self.random.choice(list(self.server.mtus))
+        return self.random.choice(self.server.tunnels())
 
     def event_boot(self):
         self.cloud.boot(self.random.choice([1, 1, 3, 12]), self.network(), self.groups())
@@ -86,7 +91,11 @@ class History:
 
     def event_remote_port(self):
         number = next(self.cloud.numbers)
-        self.server.add_remote_port(self.network(), f"mac{number}", f"198.51.100.{2 + number % 3}")
+        self.server.add_far_port(number, self.network(), f"198.51.100.{2 + number % 3}")
+
+    def event_remote_port_goes(self):
+        for port in self.random.sample(self.server.far_ports, min(2, len(self.server.far_ports))):
+            self.server.delete_far_port(port)
 
     def event_restart(self):
         if self.may_restart:
@@ -106,7 +115,23 @@ class History:
         self.kernel.fails[self.random.choice(["iptables", "ebtables", "plug"])] += 1
 
     def event_flush(self):
-        self.kernel.flush(self.random.choice(["iptables", "ip6tables", "ipsets", "anti_spoofing"]))
+        self.kernel.netfilter.flush(self.random.choice([*PROGRAMS, "ipsets"]))
+
+    def event_reload(self):
+        saved, self.saved = self.saved, self.kernel.netfilter.snapshot()
+        self.kernel.netfilter.reload(saved)
+
+    def event_rule_changes_in_place(self):
+        program = self.random.choice(PROGRAMS)
+        table = "nat" if program == "ebtables" else "filter"
+        chains = self.kernel.netfilter.tables[program][table]
+        if own := [chain for chain in chains if chains[chain] and re.search(r"-[io]0|-tap", chain)]:
+            chain = self.random.choice(own)
+            self.kernel.netfilter.change(program, table, f"-R {chain} 1 -j ACCEPT")
+
+    def event_entry_is_deleted(self):
+        for table in filter(None, self.kernel.forwarding.values()):
+            table.remove(self.random.choice(sorted(table)))
 
     def event_link_damage(self):
         """An agent puts a tap back only on the bridge that it has seen it on."""
@@ -126,7 +151,8 @@ class History:
 
     def event_lost_message(self):
         lost = self.event_rules, self.event_groups, self.event_admin_state, self.event_remote_port
-        self.cloud.lose_messages(self.random.choice([*lost, self.event_mtu]))
+        lost += self.event_mtu, self.event_remote_port_goes
+        self.cloud.lose_messages(self.random.choice(lost))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,7 +1,6 @@
 """What leans on the order of Neutron's steps, one race at a time."""
 
 import pytest
-from oslo_config import cfg
 
 from tests.model.server import FLOODING, Port
 
@@ -27,12 +26,12 @@ def slow(cloud, what, *seconds):
 def test_the_whole_table_comes_after_a_start_or_a_sync(cloud, ports, how):
     cloud.boot(40)
     cloud.run(10)
-    cloud.server.remote_ports["net1"].add(("mac", "198.51.100.2"))
+    cloud.server.far_ports.append(far := Port(200, "net1", [], status="ACTIVE", host="10.8.0.2"))
     cloud.restart() if how == "restart" else setattr(cloud.loop, "fullsync", True)
     cloud.run(10)
 
     table = cloud.kernel.forwarding[cloud.kernel.links["vxlan-1"].ifindex]
-    assert table == {(FLOODING[0], "198.51.100.2"), ("mac", "198.51.100.2")}
+    assert table == {(FLOODING[0], far.host), (far.mac, far.host)}
 
 
 def test_flooding_that_a_race_on_the_server_withdraws_is_asked_for_again(cloud, ports):
@@ -156,17 +155,17 @@ def test_members_that_join_cost_one_small_call_a_round_and_leave_iptables_alone(
     cloud.run(5)
 
     assert cloud.server.calls.keys() == {"groups"} and cloud.server.calls["groups"] <= 3
-    assert len(cloud.kernel.ipsets["NIPv4web"]) == 120 and cloud.kernel.fails["iptables"]
+    assert len(cloud.kernel.netfilter.sets["NIPv4web"]) == 120 and cloud.kernel.fails["iptables"]
 
 
 def test_a_set_goes_with_the_last_rule_that_uses_it(cloud, ports):
     cloud.server.set_rules("web", [(22, "web")])
     cloud.run(5)
-    assert "NIPv4web" in cloud.kernel.ipsets
+    assert "NIPv4web" in cloud.kernel.netfilter.sets
     cloud.server.set_rules("web", [SSH])
     cloud.run(5)
 
-    assert not cloud.kernel.ipsets
+    assert not cloud.kernel.netfilter.sets
 
 
 def test_no_running_port_loses_its_rules_while_the_first_filters_fail(cloud, ports):
@@ -182,13 +181,6 @@ def test_no_running_port_loses_its_rules_while_the_first_filters_fail(cloud, por
     cloud.server.fails.clear()
     cloud.run(20)
     cloud.assert_all_is_right()
-
-
-@pytest.fixture
-def option():
-    yield lambda name, value: cfg.CONF.set_override(name, value, "SECURITYGROUP")
-    for name in ("enable_security_group", "enable_ipset"):
-        cfg.CONF.clear_override(name, "SECURITYGROUP")
 
 
 def test_with_security_groups_turned_off_no_rule_is_made(cloud, option):

@@ -11,7 +11,7 @@ import logging
 import queue
 import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from scanner.core.text import describe
@@ -60,14 +60,18 @@ class _CleanUp(NamedTuple):
                 yield " ".join(ends if self.rule.get("direction") == "ingress" else ends[::-1])
 
 
-def sift_clean_ups(manager: Any) -> None:
-    """Come between Neutron's `IpConntrackManager` and its queue, unless something has already."""
+def sift_clean_ups(manager: Any, note_pairs: Callable[[Iterable[str]], None]) -> None:
+    """Come between Neutron's `IpConntrackManager` and its queue, unless something has already.
+
+    Neutron's clean-ups know only fixed addresses, so `note_pairs` gets the devices that have more.
+    """
     if "_process" in vars(manager):
         return
     pass_on = manager._process
     waiting: queue.Queue[list[_CleanUp]] = queue.Queue()
 
     def take(ports: Any, rule: Any, remote_ips: Any = None) -> None:
+        note_pairs(port["device"] for port in ports if port.get("allowed_address_pairs"))
         remotes = [[address] for address in remote_ips or ()] or [[]]
         waiting.put([_CleanUp(list(ports), rule, remote) for remote in remotes])
 

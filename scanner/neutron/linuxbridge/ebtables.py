@@ -10,7 +10,7 @@ import functools
 import logging
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from scanner.core.text import describe, printable
@@ -21,6 +21,7 @@ LOG = logging.getLogger(__name__)
 # An argument that ebtables-restore reads back as that one argument, and as nothing more.
 _PLAIN_ARGUMENT = re.compile(r"[A-Za-z0-9_.,:/-]{1,1000}")
 _OLDEST_TESTED = 1, 8, 7
+PREFIXES = "neutronMAC-", "neutronARP-"  # of a tap's two chains
 
 Change = Callable[[], object]  # calls `arp_protect`, and can safely be called again
 
@@ -51,13 +52,25 @@ class Ebtables:
             LOG.debug("Cannot set anti-spoofing in one transaction: %s", _cause(error))
             return False
 
+    def run(self, commands: list[list[str]]) -> None:
+        """Run a repair's commands. Neutron's own call would retry a failing one for ever."""
+        commands = [[*c, "-P", "DROP"] if c[0] == "-N" else c for c in commands]
+        # A transaction has the lists of MACs last, so they must not be appended.
+        commands = [["-I", *c[1:]] if c[0] == "-A" and _count_macs(c) else c for c in commands]
+        if not (self._can_transact() and self._restore(commands)):
+            for command in commands:
+                execute(["ebtables", "-t", "nat", "--concurrent", *command])
+
     def _transaction(self, change: Change) -> bool:
         """Return False if `change` cannot be put in a transaction, and raise if that fails."""
+        return self._can_transact() and self._restore(_collect(change))
+
+    def _can_transact(self) -> bool:
         if self._is_usable is None:
             self._check_version()
-        if not self._is_usable:
-            return False
-        commands = _collect(change)
+        return bool(self._is_usable)
+
+    def _restore(self, commands: list[list[str]]) -> bool:
         if not all(_PLAIN_ARGUMENT.fullmatch(word) for command in commands for word in command):
             return False
         if commands:
@@ -78,6 +91,21 @@ class Ebtables:
         if not self._is_usable:
             oldest = ".".join(map(str, _OLDEST_TESTED))
             _warn(f'it needs ebtables-nft {oldest} or newer, and this is "{version}"')
+
+
+def rules(details: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Return the rules that Neutron gives a port on an empty table, by chain."""
+    from neutron.plugins.ml2.drivers.linuxbridge.agent import arp_protect
+    from neutron_lib.utils import net
+
+    chains: dict[str, list[str]] = {}
+    if details.get("port_security_enabled", True) and not net.is_port_trusted(details):
+        protect = functools.partial(arp_protect.setup_arp_spoofing_protection, details["device"])
+        for verb, chain, *rule in _collect(lambda: protect(details), is_table_empty=True):
+            found = chains.setdefault(chain, [])
+            if verb in ("-A", "-I"):
+                found.insert(len(found) if verb == "-A" else 0, " ".join(rule))
+    return chains
 
 
 def empty_mac_chains_by_flushing() -> None:
@@ -114,7 +142,7 @@ def _warn(why: str) -> None:
     )
 
 
-def _collect(change: Change) -> list[list[str]]:
+def _collect(change: Change, is_table_empty: bool = False) -> list[list[str]]:
     """Return the commands that `change` would run.
 
     It lists the table only once. That serves all devices, as each has its own chains.
@@ -130,7 +158,7 @@ def _collect(change: Change) -> list[list[str]]:
         if table != "nat":
             raise ValueError(f"a command for the {table} table")
         if command[0] == "-L":
-            return listing(*command)
+            return "" if is_table_empty else listing(*command)
         commands.append(command)
         return ""
 

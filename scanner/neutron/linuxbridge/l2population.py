@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_FLOODING_MAC = "00:00:00:00:00:00"
+FLOODING_MAC = "00:00:00:00:00:00"
 
 
 class L2Population:
@@ -46,7 +46,7 @@ class L2Population:
     def _with_our_flooding(self, arguments: Mapping[str, Any]) -> Iterator[str]:
         address = self._configuration.get("tunneling_ip")
         for network, table in (arguments.get("fdb_entries") or {}).items():
-            if any(mac == _FLOODING_MAC for mac, _ in table.get("ports", {}).get(address, ())):
+            if any(mac == FLOODING_MAC for mac, _ in table.get("ports", {}).get(address, ())):
                 yield network
 
     @property

@@ -22,26 +22,36 @@ class LinuxBridgeMixin(_Base):  # type: ignore[misc]
     """Goes before `ScannerManagerMixin` and the stock manager."""
 
     @functools.cached_property
-    def __ebtables(self) -> Ebtables:
+    def protected(self) -> dict[str, Details]:
+        """By device, the details from which its anti-spoofing was last set."""
+        return {}
+
+    @functools.cached_property
+    def ebtables(self) -> Ebtables:
         empty_mac_chains_by_flushing()
         return Ebtables()
 
     def try_to_protect_all(self, ports: Collection[Details]) -> bool:
         """Set several devices' anti-spoofing in one go, or change nothing and return False."""
         stock = super().setup_arp_spoofing_protection
-        return self.__ebtables.try_at_once(lambda: [stock(port["device"], port) for port in ports])
+        is_set = self.ebtables.try_at_once(lambda: [stock(port["device"], port) for port in ports])
+        self.protected.update({port["device"]: port for port in ports if is_set})
+        return is_set
 
     def setup_arp_spoofing_protection(self, device: str, details: Details) -> None:
         stock = super().setup_arp_spoofing_protection
-        self.__ebtables.apply(lambda: stock(device, details))
+        self.ebtables.apply(lambda: stock(device, details))
+        self.protected[device] = details
 
     def delete_arp_spoofing_protection(self, devices: Collection[str]) -> None:
         stock = super().delete_arp_spoofing_protection
-        self.__ebtables.apply(lambda: stock(devices))
+        for device in devices:
+            self.protected.pop(device, None)
+        self.ebtables.apply(lambda: stock(devices))
 
     def delete_unreferenced_arp_protection(self, current_devices: Collection[str]) -> None:
         stock = super().delete_unreferenced_arp_protection
-        self.__ebtables.apply(lambda: stock(current_devices))
+        self.ebtables.apply(lambda: stock(current_devices))
 
     def ensure_port_admin_state(self, tap_name: str, admin_state_up: bool) -> None:
         link = self.device_scanner.links_now([tap_name]).get(tap_name)

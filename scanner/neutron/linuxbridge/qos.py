@@ -1,44 +1,58 @@
-"""Has Neutron's QoS extension do again what it does only once: fetch a policy, and apply it."""
+"""Has Neutron's QoS extension do again what it does only once: apply a policy."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+_HOOKS = {"ingress": "root", "egress": "ingress"}  # what comes into a guest goes out of its tap
 
 
 class Policies:
     def __init__(self, loop: Any) -> None:
         self._loop = loop
-        self._doubted: set[str] = set()
 
-    def doubt_all(self) -> list[list[Any]]:
-        """Return the devices of each policy. An update of one of them will `refresh` it."""
-        if not self._is_loaded:
-            return []
-        by_policy = self._extension.policy_map.qos_policy_ports.copy()
-        self._doubted = set(by_policy)
-        return [[port["device"] for port in ports.copy().values()] for ports in by_policy.values()]
+    def lock(self) -> Any:
+        """The extension's own, so that a change from the server is applied before or after."""
+        from oslo_concurrency import lockutils
 
-    def refresh(self, details: Mapping[str, Any]) -> None:
-        """If a port's policy is in doubt, apply the server's version to all of its ports."""
-        if not self._doubted:
-            return
-        policy = self._extension.policy_map.get_port_policy(details)
-        if policy and policy.id in self._doubted:
-            from neutron.api.rpc.handlers.resources_rpc import ResourceNotFound
+        return lockutils.internal_lock("qos-port")
 
-            with _lock(), contextlib.suppress(ResourceNotFound):
-                pull = self._extension.resource_rpc.pull
-                fresh = pull(self._loop.context, policy.obj_name(), policy.id)
-                self._extension._process_update_policy(fresh)
-            self._doubted.discard(policy.id)
+    def known(self) -> dict[str, Any]:
+        return dict(self._extension.policy_map.known_policies) if self._is_loaded else {}
+
+    def update(self, old: Any, new: Any) -> None:
+        """Apply the server's version of a policy, unless a message has replaced `old` since."""
+        with self.lock():
+            if self._extension.policy_map.get_policy(new.id) is old:
+                self._extension._process_update_policy(new)
+
+    def limits(self) -> dict[str, list[str]]:
+        """By device, return where it needs a qdisc. The caller holds the lock."""
+        limits: dict[str, list[str]] = {}
+        for port, rule in self._bandwidth_limits():
+            limits.setdefault(port["device"], []).append(_HOOKS[rule.direction])
+        return limits
+
+    def set_limit_again(self, device: str, hook: str) -> None:
+        """The caller holds the lock."""
+        for port, rule in self._bandwidth_limits():
+            if (port["device"], _HOOKS[rule.direction]) == (device, hook):
+                self._extension.qos_driver.create_bandwidth_limit(port, rule)
 
     def forget(self, details: Mapping[str, Any]) -> None:
         """It notes a port's policy before it applies it, so a retry would find nothing to do."""
         if self._is_loaded:
-            with _lock():
+            with self.lock():
                 self._extension.policy_map.clean_by_port(details)
+
+    def _bandwidth_limits(self) -> Iterator[tuple[Any, Any]]:
+        for policy in self.known().values():
+            limits = [rule for rule in policy.rules if rule.rule_type == "bandwidth_limit"]
+            for port in self._extension.policy_map.get_ports(policy):
+                yield from (
+                    (port, r) for r in limits if r.max_kbps and r.should_apply_to_port(port)
+                )
 
     @property
     def _is_loaded(self) -> bool:
@@ -47,10 +61,3 @@ class Policies:
     @property
     def _extension(self) -> Any:
         return self._loop.ext_manager["qos"].obj
-
-
-def _lock() -> Any:
-    """The extension's own, so that a change from the server is applied before or after."""
-    from oslo_concurrency import lockutils
-
-    return lockutils.lock("qos-port")

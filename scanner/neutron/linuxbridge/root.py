@@ -2,9 +2,34 @@
 
 from __future__ import annotations
 
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_CALL = """
+import importlib, json, sys
+folder, module, function = sys.argv[1:]
+sys.path.insert(0, folder)
+json.dump(getattr(importlib.import_module(module), function)(*json.load(sys.stdin)), sys.stdout)
+"""
+
 
 def execute(command: list[str], text: str | None = None) -> str:
+    """A failure is a `RuntimeError` with only the program's own words."""
     from neutron.agent.linux import utils
 
     how = {"run_as_root": True, "privsep_exec": True, "log_fail_as_error": False}
-    return str(utils.execute(command, process_input=text, **how))
+    try:
+        return str(utils.execute(command, process_input=text, **how))
+    except RuntimeError as error:  # Neutron puts all input and output in it
+        words = " ".join(str(error).rpartition("Stderr: ")[2].split())[-400:]
+        raise RuntimeError(words or f"{command[0]} has failed") from None
+
+
+def call(function: Callable[..., object], *arguments: object) -> Any:
+    """Run one of our functions in a root process. Its arguments and its result are JSON."""
+    folder = str(Path(__file__).parents[3])
+    command = [sys.executable, "-IBc", _CALL, folder, function.__module__, function.__name__]
+    return json.loads(execute(command, json.dumps(arguments)))

@@ -9,7 +9,7 @@ import heapq
 import itertools
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from scanner.core.retry import Clock, Failure, RetryLedger, RetryPolicy
@@ -31,13 +31,11 @@ class Step(enum.IntEnum):
 
     DOWN = enum.auto()  # report that its link went, or was re-created
     UNFILTER = enum.auto()  # take its filters and anti-spoofing away, once it has stayed gone
-    RESTORE = enum.auto()  # the firewall, after damage
     PROTECT = enum.auto()  # set its anti-spoofing
     WIRE = enum.auto()
     REPORT = enum.auto()  # its status, and then tell the extensions
     FILTER = enum.auto()  # ask for its security groups, and apply them
     FETCH = enum.auto()  # its details
-    MEND = enum.auto()  # the links of its network, after damage
 
 
 SET_UP = Step.FILTER, Step.FETCH
@@ -107,9 +105,8 @@ class Backlog:
     def __contains__(self, device: Any) -> bool:
         return device in self._work
 
-    def needs(self, device: Any, step: Step) -> bool:
-        work = self._work.get(device)
-        return work is not None and (step in work.todo or step is work.running)
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._work.copy())
 
     def add_scan(self, scan: Mapping[str, Any], known: Collection[Any] | None) -> None:
         """Take in a scan. `known` holds the previous scan's devices, and is None for the first."""
@@ -134,6 +131,12 @@ class Backlog:
             if not work.is_gone:
                 work.not_before = 0.0
                 self._add(work, steps, _Handicap.NONE if count < FEW else _Handicap.UPDATES)
+
+    def add_removal(self, device: Any) -> None:
+        """Report a device that is gone as down once more."""
+        work = self._get(device)
+        work.is_gone = True
+        self._add(work, [Step.DOWN], _Handicap.NONE)
 
     def take(self, size_of: Callable[[Kind], int]) -> tuple[Step, list[Work]] | None:
         """Return the next batch. `size_of` gives its most devices, or 0 if it must wait."""

@@ -13,8 +13,6 @@ A device's life, from the scan that finds it to ACTIVE and back:
 An update starts again at 1. A rebuild goes through 6 and then 1, whether or not a scan saw the
 tap gone: only ACTIVE -> DOWN tells Nova of an unplug, so that report comes before the details.
 
-`repair` has two more steps for damage: RESTORE for the firewall, and MEND for a network's links.
-
 A batch is one step for some devices. While it waits for the server, other batches run, and its
 own devices are in none of them. So a port's calls keep their order, and a call that is never
 answered holds up only the ports that it is about.
@@ -41,7 +39,7 @@ from scanner.neutron.pipeline.steps import Steps
 LOG = logging.getLogger(__name__)
 
 _ALL = sys.maxsize
-_SIZES = {Step.FETCH: 8, Step.PROTECT: _ALL, Step.RESTORE: _ALL, Step.UNFILTER: 64}  # or 1
+_SIZES = {Step.FETCH: 8, Step.PROTECT: _ALL, Step.UNFILTER: 64}  # or 1
 _THEIR_SIZE = 64
 _NEED_THE_SERVER = Step.FETCH, Step.REPORT, Step.DOWN
 # Not for a device that is being deleted: BUILD -> DOWN would hide its unplug from Nova.
@@ -55,7 +53,6 @@ class Batches:
         self.steps = Steps(loop)
         self.filters = Filters(loop, clock)
         self.faults = Faults(loop, backlog, self.steps, self.filters, clock)
-        self.repairs: dict[Step, Callable[[set[Any]], None]] = {}
         self._loop = loop
         self._backlog = backlog
         self._links = links
@@ -142,10 +139,7 @@ class Batches:
         if self._is_theirs(step, first.is_gone):
             self._call_their_steps(batch, devices, new)
         elif step is Step.FILTER:
-            changed = yield from self.filters.set_up(devices, new, are_back)
-            for work in batch:
-                if work.device in changed and not work.is_stale:  # its update may have been lost
-                    self._backlog.follow_with(work, [Step.FETCH])
+            yield from self.filters.set_up(devices, new, are_back)
         elif step is Step.FETCH:
             yield from self._fetch(batch)
         elif step is Step.PROTECT:
@@ -157,10 +151,8 @@ class Batches:
             self._note_reported(first)
         elif step is Step.DOWN:
             yield from steps.report_down(first.device, is_back=not first.is_gone)
-        elif step is Step.UNFILTER:
-            self._unfilter(devices)
         else:
-            self.repairs[step](devices)
+            self._unfilter(devices)
 
     def _fetch(self, batch: list[Work]) -> Job:
         by_device = {work.device: work for work in batch}

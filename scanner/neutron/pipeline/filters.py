@@ -26,17 +26,9 @@ LOG = logging.getLogger(__name__)
 # An apply costs much the same for one change as for many, so changes gather between two rounds.
 _LEAST_REST, _LONGEST_REST = 0.4, 2.0
 _MEMBERS_EVERY = 1.25  # seconds; members come and go in storms, and only rules need not wait
+ADDRESS_GROUPS = "security_group_remote_address_groups"
 # All that a port's record takes from its groups.
-_GROUP_FIELDS = (
-    "security_groups",
-    "security_group_source_groups",
-    "security_group_remote_address_groups",
-)
-_WIRING_FIELDS = (
-    *("admin_state_up", "device_owner", "qos_policy_id", "qos_network_policy_id"),
-    *("mac_address", "fixed_ips", "allowed_address_pairs", "port_security_enabled"),
-    *("binding:host_id", "binding:vif_type"),
-)
+_GROUP_FIELDS = "security_groups", "security_group_source_groups", ADDRESS_GROUPS
 
 Record = Mapping[str, Any]  # the server's word on one port
 
@@ -63,6 +55,8 @@ class Filters:
         # A new firewall's first apply drops the rules of every port that it has not been told of.
         # So each round takes in these devices, and until one has worked nothing else may run.
         self.unclaimed: set[Any] = set()
+        # Devices that may have connections which no rule allows, and which Neutron will not cut.
+        self.unchecked_flows: set[Any] = set()
         self._loop = loop
         self._clock = clock
         self._rounds: list[_Round] = []
@@ -79,7 +73,7 @@ class Filters:
     def begin(self, devices: Collection[Any]) -> None:
         """Take on a new firewall, on a host that has `devices`."""
         if self.firewall and isinstance(self._loop.mgr, LinuxBridgeMixin):
-            conntrack.sift_clean_ups(self.firewall.ipconntrack)
+            conntrack.sift_clean_ups(self.firewall.ipconntrack, self.unchecked_flows.update)
         if self.firewall and devices:
             rules = self.firewall.iptables.get_rules_for_table("filter")
             self.unclaimed = set(" ".join(rules).split()).intersection(devices)
@@ -102,16 +96,10 @@ class Filters:
         for running in self._rounds.copy():
             running.changed_meanwhile.update(arguments.get("security_groups") or ())
 
-    def set_up(
-        self, devices: set[Any], new: set[Any], are_back: set[Any]
-    ) -> Generator[Call, Any, set[Any]]:
-        """Set the filters of `devices`, of which some may be `new` or be back on a new link.
-
-        Return those whose ports have changed in a way that matters to their wiring.
-        """
+    def set_up(self, devices: set[Any], new: set[Any], are_back: set[Any]) -> Job:
+        """Set the filters of `devices`, of which some may be `new` or be back on a new link."""
         devices, new = devices | self.unclaimed, new | self.unclaimed
-        records = getattr(getattr(self._loop.sg_agent, "firewall", None), "ports", {})
-        known, changed = set(records), set()
+        known = set(getattr(getattr(self._loop.sg_agent, "firewall", None), "ports", ()))
         if not self.is_in_halves():
             # Only for a device that is not passed as new does the firewall cut connections.
             self._call_neutron(new - known, devices - (new - known))
@@ -123,10 +111,7 @@ class Filters:
             with self._round() as answer:
                 yield from self._ask(answer, list(devices))
                 self._apply(answer, partial(self._set_ports, answer, devices, are_back))
-            both = known.intersection(answer.ports)
-            changed = {d for d in both if _wiring(records[d]) != _wiring(answer.ports[d])}
         self.unclaimed = set()
-        return changed
 
     def refresh_groups(self, devices: set[Any]) -> Generator[Call, Any, set[Any]]:
         """Apply a change to the groups of `devices`. Return those that still need `set_up`.
@@ -143,8 +128,8 @@ class Filters:
         sorts = {device: _groups(ports[device]) for device in devices if device in ports}
         with self._round() as answer:
             yield from self._ask(answer, list({sort: d for d, sort in sorts.items()}.values()))
-            has_same_rules = answer.rules.items() <= self.firewall.sg_rules.items()
-            if has_same_rules and self.firewall.enable_ipset:  # so iptables stays as it is
+            # Without repairs, only an apply takes Neutron's jumps back above another program's.
+            if self._loop._scanner_repairs and self._leaves_iptables_alone(answer):
                 self._set_groups(answer)
             else:
                 self._apply(answer, lambda: None)
@@ -168,6 +153,13 @@ class Filters:
 
     def is_in_halves(self) -> bool:
         return bool(self.firewall) and theirs.is_known_sg_agent(self._loop.sg_agent)
+
+    def _leaves_iptables_alone(self, answer: _Round) -> bool:
+        firewall, known = self.firewall, self.firewall.sg_members
+        return answer.rules.items() <= firewall.sg_rules.items() and (
+            firewall.enable_ipset
+            or all(_addresses(m) == _addresses(known.get(g, {})) for g, m in answer.members.items())
+        )
 
     def _call_neutron(self, new: set[Any], updated: set[Any]) -> None:
         with self._round(), theirs.keeping_refilters(self._loop.sg_agent):
@@ -215,6 +207,7 @@ class Filters:
         # The firewall cuts connections only for the changes that it has been told to look for,
         # and this answer may be ahead of the server's message about one.
         firewall, members = self.firewall, answer.members
+        self._note_lost_ranges(members)
         firewall.security_group_updated("sg_rule", set(answer.rules))
         firewall.security_group_updated("sg_member", set(members))
         if not firewall.enable_ipset:  # it would forget the IP versions that only other ports use
@@ -223,6 +216,17 @@ class Filters:
         # An address of two members is listed twice, and would stay listed once when it goes.
         for addresses in firewall.ipset.ipset_sets.values():
             addresses[:] = dict.fromkeys(addresses)
+
+    def _note_lost_ranges(self, members: Mapping[str, Any]) -> None:
+        """Neutron cuts no connection for an address group, and only one address of a range."""
+        for group, families in members.items():
+            known = self.firewall.sg_members.get(group, {})
+            lost = _addresses({f: known.get(f, ()) for f in families}) - _addresses(families)
+            if any("/" in address for address in lost):  # as all of an address group's have
+                ports = self.firewall.filtered_ports.items()
+                self.unchecked_flows.update(
+                    d for d, p in ports if any(group in g for g in _groups(p))
+                )
 
     def _set_ports(self, answer: _Round, devices: set[Any], are_back: set[Any]) -> None:
         firewall, known = self.firewall, self.firewall.ports
@@ -242,5 +246,5 @@ def _groups(port: Record) -> tuple[frozenset[str], ...]:
     return tuple(frozenset(port.get(field) or ()) for field in _GROUP_FIELDS)
 
 
-def _wiring(port: Record) -> list[Any]:
-    return [port.get(field) for field in _WIRING_FIELDS]
+def _addresses(members: Mapping[str, Any]) -> set[str]:
+    return {address for family in members.values() for address, _ in family}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from scanner.core.link import Link
@@ -133,15 +133,6 @@ class LinkWatch:
     def forgive_drift(self, device: str) -> None:
         """It lost its bridge because that went, which is repaired and logged elsewhere."""
         self._drifts.pop(device, None)
-
-    def untouched(self, devices: Iterable[Any]) -> list[Any]:
-        """Leave out the ACTIVE ports that a person may have set down, or taken off a bridge."""
-        return [
-            device
-            for device in devices
-            if (link := self._active.get(device)) is None
-            or (link.up and (link.master or link.kind == "macvtap"))
-        ]
 
     def _set_down_again(self, device: str, link: Link) -> None:
         """libvirt sets a tap up as its last step, which may come after we set it down."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from scanner.neutron.pipeline.links import LinkWatch
@@ -57,20 +58,15 @@ class Sleeper:
 
 
 def around_each_rpc(
-    endpoint: object,
-    before: Callable[[str, Mapping[str, Any]], None],
-    after: Callable[[], None],
+    endpoint: object, hearing: Callable[[str, Mapping[str, Any]], AbstractContextManager[None]]
 ) -> None:
-    """`before` gets the name and the arguments of each RPC that `endpoint` serves."""
+    """Have `endpoint` serve each RPC inside `hearing`, which gets its name and its arguments."""
 
     def wrap(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
-            before(name, kwargs)
-            try:
+            with hearing(name, kwargs):
                 return method(*args, **kwargs)
-            finally:
-                after()
 
         return call
 

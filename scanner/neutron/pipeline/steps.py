@@ -22,6 +22,7 @@ from scanner.neutron.pipeline.jobs import Call, Job, ServerError
 LOG = logging.getLogger(__name__)
 
 Details = Mapping[str, Any]
+Segment = tuple[Any, Any, Any]  # its type, physical network and number
 
 
 class StepError(Exception):
@@ -32,7 +33,7 @@ class StepError(Exception):
 class Port:
     details: Details
     is_plugged: bool = False
-    is_given_up: bool = False  # Neutron has taken it off its bridge, or deleted its network
+    is_given_up: bool = False  # the server has deleted it or its network, or bound it elsewhere
 
     @property
     def may_use_any_address(self) -> bool:
@@ -48,6 +49,7 @@ class Port:
 class Steps:
     def __init__(self, loop: Any) -> None:
         self.ports: dict[Any, Port] = {}  # of the devices that are bound to this host
+        self.segment_owners: dict[Segment, str] = {}  # the network that was last wired to each
         self.l2population = L2Population(loop)
         self.policies = Policies(loop)
         self._loop = loop
@@ -79,6 +81,14 @@ class Steps:
             LOG.info("Device %s not defined on plugin", printable(device))
         return device in self.ports
 
+    def hear(self, rpc: str, arguments: Mapping[str, Any]) -> None:
+        """Note what Neutron is about to take apart, so that it is not repaired. Any thread."""
+        is_here = is_deactivation_here(rpc, arguments)
+        if is_here or rpc == "network_delete":
+            field = "port_id" if is_here else "network_id"
+            for port in self.ports.copy().values():
+                port.is_given_up |= port.details[field] == arguments.get(field)
+
     def protect(self, devices: Collection[Any], are_back: Collection[Any]) -> None:
         """Set the anti-spoofing of `devices`. Those that `are_back` have their old link's."""
         manager = self._loop.mgr
@@ -96,8 +106,8 @@ class Steps:
 
         loop, port = self._loop, self.ports[device]
         details, network = port.details, port.details["network_id"]
-        fields = "network_type", "physical_network", "segmentation_id", "mtu"
-        segment = NetworkSegment(*map(details.get, fields))
+        segment = NetworkSegment(*segment_of(details), details.get("mtu"))
+        self.segment_owners[segment_of(details)] = network
         loop.rpc_callbacks.add_network(network, segment)
         if loop.mgr.plug_interface(network, segment, device, details["device_owner"]):
             loop.mgr.ensure_port_admin_state(device, details["admin_state_up"])
@@ -144,7 +154,6 @@ class Steps:
             raise failure
 
     def _tell_of_update(self, device: Any, details: Details) -> None:
-        self.policies.refresh(details)
         try:
             self._loop.ext_manager.handle_port(self._loop.context, details)
         except Exception:
@@ -174,6 +183,10 @@ class Steps:
 def _for_extensions(device: Any, tell: Callable[[], None]) -> Call:
     """QoS asks the server for a new policy, and trunks ask it about each new port."""
     return Call(f"telling the extensions of device {printable(device)}", tell, is_local=True)
+
+
+def segment_of(details: Details) -> Segment:
+    return details.get("network_type"), details["physical_network"], details.get("segmentation_id")
 
 
 def is_deactivation_here(rpc: str, arguments: Mapping[str, Any]) -> bool:

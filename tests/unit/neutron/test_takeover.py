@@ -167,7 +167,7 @@ def test_the_takeover_goes_on_past_a_bad_value(configure):
     [
         ({"manager": "VendorManager"}, "CommonAgentLoop with a VendorManager"),
         ({"name": "OVSNeutronAgent"}, "this is a OVSNeutronAgent"),
-        ({"methods": {}}, "has no start, stop, daemon_loop"),
+        ({"methods": {}}, "has no start, stop, reset"),
     ],
 )
 def test_a_refusal_names_its_cause_and_changes_nothing(configure, how, cause):

@@ -1,0 +1,1 @@
+"""Reads from the server what its messages have not told us."""

@@ -1,0 +1,181 @@
+"""Cuts the connections that no rule allows, where Neutron would not know to.
+
+It judges each connection's first packet by the rules that Neutron has made for the port. On any
+doubt a connection lives on. The table can be huge, so a root process of its own goes through it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from scanner.core.ports import DEVICE_PREFIX
+from scanner.core.text import describe
+from scanner.netlink.netfilter import Connections, Flow
+from scanner.netlink.routing import Routing
+from scanner.neutron.host import spelling
+from scanner.neutron.host.state import IPTABLES, Table
+from scanner.neutron.linuxbridge import root
+
+LOG = logging.getLogger(__name__)
+
+
+class Guest(NamedTuple):
+    """It goes to the root process as JSON."""
+
+    zone: int
+    addresses: Sequence[str]
+    pairs: Sequence[str]
+    # By program, its ingress and its egress chain. None for a port whose connections all stay.
+    rules: Mapping[str, Sequence[Sequence[str]]] | None
+
+
+class Judge:
+    """No I/O."""
+
+    def __init__(
+        self, guests: Iterable[Guest], sets: Mapping[str, Iterable[str]], hosts: Iterable[str]
+    ) -> None:
+        self._sets = {name: _Addresses(members) for name, members in sets.items()}
+        self._hosts = _Addresses(hosts)
+        self._fixed: dict[tuple[int, bytes], Guest] = {}
+        self._pairs: dict[int, list[tuple[_Addresses, Guest]]] = {}
+        self._networks: dict[str, _Addresses] = {}
+        for guest in guests:
+            self._fixed.update({(guest.zone, a): guest for a in _Addresses(guest.addresses).single})
+            if guest.pairs:
+                self._pairs.setdefault(guest.zone, []).append((_Addresses(guest.pairs), guest))
+
+    def is_forbidden(self, flow: Flow) -> bool:
+        # The host's own address can be on a flat network's bridge, and so in that one's zone.
+        if flow.source in self._hosts or flow.destination in self._hosts:
+            return False
+        ends = (flow.destination, flow.source), (flow.source, flow.destination)
+        for direction, (address, other) in enumerate(ends):
+            owners = self._owners(flow.zone, address, other)
+            if owners and not any(self._allows(guest, direction, flow) for guest in owners):
+                return True
+        return False
+
+    def _owners(self, zone: int, address: bytes, other: bytes) -> list[Guest]:
+        """Return the ports that may be at one end. A range of addresses is only a weak claim."""
+        is_explained = (zone, other) in self._fixed or (zone, address) in self._fixed
+        owners = [
+            guest
+            for pairs, guest in self._pairs.get(zone, ())
+            if address in pairs.single
+            or (address in pairs and not is_explained and other not in pairs)
+        ]
+        return owners + ([self._fixed[zone, address]] if (zone, address) in self._fixed else [])
+
+    def _allows(self, guest: Guest, direction: int, flow: Flow) -> bool:
+        program = IPTABLES[len(flow.source) != 4]
+        if not guest.rules or program not in guest.rules:
+            return True
+        for rule in map(spelling.options, guest.rules[program][direction]):
+            verdict = rule.get("-j", "")
+            is_last_word = verdict in ("RETURN", "DROP") or verdict.endswith("-sg-fallback")
+            if is_last_word and "--state" not in rule:
+                tests = [self._test(flag, value, flow) for flag, value in rule.items()]
+                if False not in tests:
+                    return verdict == "RETURN" or None in tests
+        return True
+
+    def _test(self, flag: str, value: str, flow: Flow) -> bool | None:
+        """Return None if it cannot be told."""
+        if flag == "-j":
+            return True
+        if flag in ("-s", "-d"):
+            network = self._networks.get(value) or self._networks.setdefault(
+                value, _Addresses([value])
+            )
+            return (flow.source if flag == "-s" else flow.destination) in network
+        if flag == "-p" and value.isdigit():
+            return flow.protocol == int(value)
+        port = {"--sport": flow.source_port, "--dport": flow.destination_port}.get(flag)
+        if port is not None:
+            low, _, high = value.partition(":")
+            return int(low) <= port <= int(high or low)
+        if flag == "--icmp-type" and flow.icmp_type is not None:
+            return value in ("any", str(flow.icmp_type), f"{flow.icmp_type}/{flow.icmp_code}")
+        name, _, end = value.partition(" ")
+        if flag == "--match-set" and name in self._sets:
+            return (flow.source if end == "src" else flow.destination) in self._sets[name]
+        return None
+
+
+class _Addresses:
+    def __init__(self, texts: Iterable[str]) -> None:
+        networks = [ipaddress.ip_network(text, strict=False) for text in texts]
+        self.single = {n.network_address.packed for n in networks if n.num_addresses == 1}
+        self._ranges = [
+            (n.network_address.packed, n.broadcast_address.packed)
+            for n in networks
+            if n.num_addresses > 1
+        ]
+
+    def __contains__(self, address: bytes) -> bool:
+        return address in self.single or any(
+            len(low) == len(address) and low <= address <= high for low, high in self._ranges
+        )
+
+
+def guests(
+    firewall: Any, tables: Callable[[str], Mapping[str, Table]], taps: Collection[str]
+) -> list[Guest]:
+    """Return all of the firewall's ports. Only `taps` are to be judged."""
+    filters = {p: found["filter"] for p in IPTABLES if (found := tables(p))}
+    found_guests = []
+    for tap, port in firewall.ports.items():
+        if zone := firewall.ipconntrack.get_device_zone(port, create=False):
+            short_id, rules = tap[len(DEVICE_PREFIX) :][:10], None
+            if tap in taps and tap in firewall.filtered_ports:
+                rules = {
+                    program: [table.chains.get(table.prefixes[0] + c + short_id, []) for c in "io"]
+                    for program, table in filters.items()
+                }
+            pairs = [pair["ip_address"] for pair in port.get("allowed_address_pairs") or ()]
+            found_guests.append(Guest(zone, port.get("fixed_ips", []), pairs, rules))
+    return found_guests
+
+
+def cut_forbidden(ports: Iterable[Sequence[Any]], sets: Mapping[str, list[str]]) -> int:
+    """Runs as root. Return how many were cut."""
+    with contextlib.closing(Routing()) as routing:
+        hosts = [use.address for use in routing.addresses() if use.address]
+    judge, count = Judge((Guest(*port) for port in ports), sets, hosts), 0
+    with contextlib.closing(Connections()) as connections:
+        for flow, key in connections.in_zones():
+            if judge.is_forbidden(flow):
+                connections.delete(key)
+                count += 1
+    return count
+
+
+class Cutter:
+    """Runs `cut_forbidden` beside the loop, one at a time."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.is_busy = False
+        self._wake = wake
+
+    def start(self, ports: list[Guest], sets: Mapping[str, list[str]]) -> None:
+        def cut() -> None:
+            try:
+                if count := root.call(cut_forbidden, ports, sets):
+                    LOG.warning("Cut %d connections that no rule allows", count)
+            except Exception as error:
+                LOG.warning("Cannot cut the connections that no rule allows: %s", describe(error))
+            finally:
+                self.is_busy = False
+                self._wake()
+
+        self.is_busy = True
+        try:
+            threading.Thread(target=cut, name="l2-scanner-flows", daemon=True).start()
+        except RuntimeError:  # the process may have no more threads
+            cut()

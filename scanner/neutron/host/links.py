@@ -1,0 +1,158 @@
+"""Follows the host's links, and remembers what `compare` must know of their past."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Collection, Mapping
+
+from scanner.core.link import Link
+from scanner.core.ports import DEVICE_PREFIX
+from scanner.core.retry import Clock
+from scanner.devices import LoopScanner
+from scanner.netlink.monitor import InMemory
+from scanner.netlink.namespace import Netns
+from scanner.neutron.host.kernel import Kernel
+from scanner.neutron.host.state import HIDING, IPTABLES, Bridge, Network, Observed, Use
+
+# Seconds. A bridge that is being deleted lets go of its ports first.
+_TAKEN_OFF_AFTER = 1.0
+_MOST_GONE_NAMES = 1000
+
+
+@dataclasses.dataclass
+class _Life:
+    """One bridge, until it is deleted. It was at least as safe as `state` for some of that time."""
+
+    state: Bridge
+    is_over: bool = False
+
+
+class Links:
+    def __init__(self, kernel: Kernel, netns: Netns | InMemory, clock: Clock) -> None:
+        self.scanner = LoopScanner(None, "name", netns, also_report=["carrier"])
+        self.put_back: set[str] = set()
+        self.has_changed = self.has_a_tunnel_changed = False  # the caller clears these
+        self._kernel = kernel
+        self._clock = clock
+        self._links: Mapping[str, Link] = {}
+        self._names: dict[int, str] = {}
+        self._addresses: dict[str, set[str]] | None = None  # until one changes
+        self._uses: dict[str, Use] = {}
+        self._last_masters: dict[str, str] = {}
+        self._lives: dict[str, _Life] = {}
+        self._seen_on: dict[str, _Life] = {}  # each link's bridge, until a person takes it off
+        self._off_since: dict[str, float] = {}
+
+    def filenos(self) -> list[int]:
+        return [self.scanner.fileno(), self._kernel.routing.fileno()]
+
+    def read(self) -> None:
+        """Take in what the kernel has said."""
+        uses, names = self._kernel.routing.read(), self._names
+        for name, since in list(self._off_since.items()):
+            if self._clock() >= since + _TAKEN_OFF_AFTER and not self._seen_on[name].is_over:
+                del self._off_since[name], self._seen_on[name]
+        if changes := self.scanner.scan_changes():
+            self._links = self.scanner.links_now()
+            self._names = {link.ifindex: name for name, link in self._links.items()}
+            for name in changes.removed | changes.replugged:
+                self._forget(name)
+            for link in changes.links.values():
+                self._note(link)
+            self.has_changed = True
+        for use in uses:
+            if name := self._names.get(use.ifindex) or names.get(use.ifindex) or "":
+                level = Use.LEARNT if use.is_learnt else Use.CONFIGURED
+                if use.address or level > self._uses.get(name, Use.NONE):
+                    self._uses[name] = max(level, self._uses.get(name, Use.NONE))
+                    self._addresses, self.has_changed = None, True
+                if life := self._lives.get(name):
+                    life.state = life.state._replace(use=self._uses[name])
+
+    def due_times(self) -> list[float]:
+        undecided = (at for name, at in self._off_since.items() if not self._seen_on[name].is_over)
+        return [since + _TAKEN_OFF_AFTER for since in undecided]
+
+    def lost(self) -> dict[str, Bridge]:
+        """By link, return the bridge that was deleted from under it."""
+        return {name: life.state for name, life in self._seen_on.items() if life.is_over}
+
+    def observe(self, networks: Collection[Network]) -> Observed:
+        self.read()
+        links, ports = dict(self._links), collections.defaultdict(set)
+        for link in self._links.values():
+            if link.master and not link.name.startswith(DEVICE_PREFIX):
+                ports[self._names.get(link.master)].add(link.name)
+        bridges, tunnels = {}, {}
+        for network in networks:
+            bridge, uplink = links.get(network.bridge or ""), links.get(network.uplink or "")
+            if bridge and bridge.kind == "bridge":
+                bridges[bridge.name] = self._read_bridge(bridge.name, ports[bridge.name])
+            if uplink and uplink.kind == "vxlan":
+                tunnels[uplink.name] = self._kernel.queries.tunnel(uplink.ifindex)
+        if self._addresses is None:
+            addresses = collections.defaultdict(set)
+            for use in self._kernel.routing.addresses():
+                addresses[self._names.get(use.ifindex, "")].add(use.address or "")
+            self._addresses = dict(addresses)
+        return Observed(
+            links=links,
+            names=self._names,
+            bridges=bridges,
+            tunnels=tunnels,
+            addresses=self._addresses,
+            uses=self._uses,
+            lost=self.lost(),
+            last_masters=self._last_masters,
+            put_back=self.put_back,
+            can_filter_bridges=self._switch(IPTABLES[0]) is not None,
+        )
+
+    def forget_all_but(self, names: Collection[str | None]) -> None:
+        """Containers come and go under new names for ever."""
+        for memory in (self._uses, self._last_masters):
+            if len(memory) > len(self._links) + _MOST_GONE_NAMES:
+                for name in memory.keys() - self._links.keys() - set(names):
+                    del memory[name]
+
+    def _forget(self, name: str) -> None:
+        self._seen_on.pop(name, None)
+        self._off_since.pop(name, None)
+        self.put_back.discard(name)
+        if life := self._lives.pop(name, None):
+            life.is_over = True
+
+    def _note(self, link: Link) -> None:
+        name, master = link.name, self._names.get(link.master or 0)
+        self.has_a_tunnel_changed |= link.kind == "vxlan"
+        if master:
+            is_tap = name.startswith(DEVICE_PREFIX)
+            if master not in self._lives or not is_tap:
+                self._read_bridge(master, set() if is_tap else {name})
+            if not is_tap:
+                self._last_masters[name] = master
+            self._seen_on[name] = self._lives[master]
+            self._off_since.pop(name, None)
+        elif name in self._seen_on:
+            self._off_since.setdefault(name, self._clock())
+
+    def _read_bridge(self, name: str, other_ports: set[str]) -> Bridge:
+        number, hidden, exposed = self._kernel.number, set[str](), set[str]()
+        for setting, (family, _) in HIDING.items():
+            if (value := number(f"/proc/sys/net/{family}/conf/{name}/{setting}")) is not None:
+                (hidden if value else exposed).add(setting)
+        own_switch = f"/sys/class/net/{name}/bridge/nf_call_"
+        switches = {program: self._switch(program) for program in IPTABLES}
+        programs = {p for p, on in switches.items() if on or (on == 0 and number(own_switch + p))}
+        life = self._lives.setdefault(name, _Life(Bridge(name)))
+        ever, use = {*life.state.programs_ever, *programs}, self._uses.get(name, Use.NONE)
+        now = Bridge(name, hidden, exposed, programs, ever, other_ports, use)
+        # It loses its ports and its settings just before it goes, and the next may have its name.
+        life.state = now._replace(
+            hidden=life.state.hidden | hidden, other_ports=life.state.other_ports | other_ports
+        )
+        return now
+
+    def _switch(self, program: str) -> int | None:
+        return self._kernel.number(f"/proc/sys/net/bridge/bridge-nf-call-{program}")

@@ -1,0 +1,294 @@
+"""Decides when to look at the host, and how often the same difference is put right.
+
+A repair is in no port's queue and asks nothing of the server. So it holds up no port, no lost call
+holds it up, and only its own subject backs off when it fails.
+"""
+
+from __future__ import annotations
+
+import collections
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from scanner.core.retry import Clock, RetryLedger, RetryPolicy
+from scanner.core.text import describe, printable
+from scanner.neutron.host import flows
+from scanner.neutron.host.remedies import Remedies
+from scanner.neutron.host.state import EBTABLES, Action, Difference
+from scanner.neutron.host.survey import ENTRIES, FIREWALL, LIMITS, LINKS, BusyError, Survey
+from scanner.neutron.pipeline.filters import Filters
+from scanner.neutron.pipeline.steps import Steps
+
+LOG = logging.getLogger(__name__)
+
+# All in seconds.
+_LOOK_EVERY = 13.0  # a full host takes up to 2 more to restore
+_SLOW_AREAS = {ENTRIES: 2 * _LOOK_EVERY, LIMITS: 4 * _LOOK_EVERY}
+_LINKS_SETTLE = 0.3  # for whatever changes a link to finish
+# A script that flushes the tables and then deletes their chains would fail if we came between.
+_QUIET, _LONGEST_SETTLE = 0.25, 0.6
+_REST_PER_PORT, _LONGEST_REST = 0.01, 1.5  # after a look at tables that were whole
+_LONGEST_HOLE = 5.0  # however often something undoes the repair
+_HAS_HELD = 20.0  # then the next damage is new damage
+_TRY_AGAIN = 0.1
+
+
+class Repair(NamedTuple):
+    at: float  # wall-clock time
+    subject: str
+    what: str
+
+
+class _Attempt(NamedTuple):
+    at: float
+    difference: Difference  # what was left of it, if it failed
+    error: str | None
+
+
+class Repairs:
+    def __init__(
+        self,
+        loop: Any,
+        survey: Survey,
+        steps: Steps,
+        filters: Filters,
+        policy: RetryPolicy,
+        wake: Callable[[], None],
+        clock: Clock,
+    ) -> None:
+        self.counts = dict.fromkeys(survey.found, 0)
+        self.latest: collections.deque[Repair] = collections.deque(maxlen=5)
+        self._loop = loop
+        self._survey = survey
+        self._steps = steps
+        self._filters = filters
+        self._clock = clock
+        self._remedies = Remedies(loop.mgr, steps.policies, survey.links)
+        self._cutter = flows.Cutter(wake)
+        self._ledger: RetryLedger[str] = RetryLedger(policy, clock)
+        self._attempts: dict[str, _Attempt] = {}
+        self._logged: dict[str, str] = {}
+        self._holes: dict[str, Difference] = {}
+        self._polls = dict.fromkeys(survey.found, clock() + _LOOK_EVERY)
+        self._woken = dict.fromkeys(survey.found, math.inf)  # when the look for a change is due
+        self._first_notices: dict[str, float] = {}
+        self._rests: dict[str, float] = {}
+        self._is_firewall_checked = False  # since the links were last looked at
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._loop._scanner_repairs)
+
+    def due_times(self) -> list[float]:
+        retries = [self._retry_at(difference) for _, difference in self._repairable()]
+        return [
+            *self._polls.values(),
+            *self._woken.values(),
+            *self._survey.links.due_times(),
+            *retries,
+        ]
+
+    def check(self) -> None:
+        """Look wherever a look is due, and make at most one repair."""
+        self._hear()
+        now = self._clock()
+        for area in self._polls:
+            if now >= min(self._polls[area], self._woken[area]):
+                self._look_in_turn(area, now)
+        if due := self._next_repair(now):
+            if due[0] == LINKS and not self._is_firewall_checked:
+                self._look_at(*FIREWALL, LINKS)  # no guest goes onto a bridge without its filters
+                self._is_firewall_checked = True
+            if due := self._next_repair(self._clock()):
+                self._repair(*due)
+        self._hear()  # a look takes in link changes, and then they no longer wake the loop
+        self._take_stock()
+
+    def look_now(self) -> None:
+        """Bring `standing` up to date. It brings no repair forward by more than a settle."""
+        self._hear()
+        for area in self._polls:
+            self._look_at(area)
+            if any(difference.remedy for difference in self._survey.found[area]):
+                self._wake_for(area, self._clock() + _LINKS_SETTLE)
+
+    def look_soon(self, area: str) -> None:
+        self._wake_for(area, self._clock())
+
+    def standing(self) -> list[Difference]:
+        """Return what is wrong, and what keeps going wrong. Any thread."""
+        found = {d.subject: d for area in self._survey.found.copy().values() for d in area}
+        attempts, undone = self._attempts.copy(), self._ledger.parked()
+        for subject, difference in found.items():
+            if subject in attempts and (error := attempts[subject].error):
+                found[subject] = difference._replace(advice=f"its repair fails: {error}")
+            elif difference.remedy and not difference.advice:
+                advice = "it is being repaired" if self.is_on else "repair is off"
+                found[subject] = difference._replace(advice=advice)
+        for subject in undone.keys() & attempts.keys():
+            if not attempts[subject].error and self.is_on:
+                last = found.get(subject, attempts[subject].difference._replace(taps=()))
+                found[subject] = last._replace(advice="something keeps undoing its repair")
+        return list(found.values())
+
+    def _hear(self, but: str | None = None) -> None:
+        now, links = self._clock(), self._survey.links
+        for program in self._survey.hear_notices() - {but}:
+            first = self._first_notices.setdefault(program, now)
+            at = min(now + _QUIET, first + _LONGEST_SETTLE)
+            self._woken[program] = max(at, self._rests.get(program, 0.0))
+        links.read()
+        if links.has_changed:
+            self._wake_for(LINKS, now + _LINKS_SETTLE)
+        if links.has_a_tunnel_changed:
+            self._wake_for(ENTRIES, now + _LINKS_SETTLE)
+        links.has_changed = links.has_a_tunnel_changed = False
+
+    def _wake_for(self, area: str, at: float) -> None:
+        if area in self._woken:
+            self._woken[area] = min(self._woken[area], at)
+
+    def _look_in_turn(self, area: str, now: float) -> None:
+        tables, is_woken = self._survey.tables.get(area), now >= self._woken[area]
+        if is_woken:
+            self._woken[area] = math.inf
+            self._first_notices.pop(area, None)
+        if now >= self._polls[area]:
+            self._polls[area] = now + _SLOW_AREAS.get(area, _LOOK_EVERY)
+            if tables and not tables.is_whole():
+                tables.doubt()
+            elif tables and not (is_woken or self._survey.found[area]):
+                return
+        self._look_at(area)
+        self._is_firewall_checked &= area != LINKS
+        if tables and is_woken and not self._survey.found[area]:
+            rest = min(_REST_PER_PORT * len(self._steps.ports), _LONGEST_REST)
+            self._rests[area] = now + rest
+
+    def _look_at(self, *areas: str) -> None:
+        found = self._survey.found
+        for area in (area for area in areas if area in found):
+            if (tables := self._survey.tables.get(area)) and not tables.sends_notices:
+                tables.doubt()
+            try:
+                self._survey.look(area)
+            except BusyError:
+                self._wake_for(area, self._clock() + (1.0 if area == LIMITS else _TRY_AGAIN))
+            except Exception as error:  # it must keep neither the ports nor the other areas waiting
+                what = f"the {area} cannot be checked: {describe(error)}"
+                LOG.debug("Cannot check the %s", area, exc_info=True)
+                found[area] = [Difference(area, what, ())]
+
+    def _repairable(self) -> list[tuple[str, Difference]]:
+        """Leave out the areas that something is still changing."""
+        found = self._survey.found if self.is_on else {}
+        areas = (a for a in found if self._woken[a] == math.inf or self._is_settled_enough(a))
+        return [(area, each) for area in areas for each in found[area] if each.remedy]
+
+    def _is_settled_enough(self, area: str) -> bool:
+        """Our own repairs change links too, and many may be waiting."""
+        return area == LINKS and self._is_firewall_checked
+
+    def _next_repair(self, now: float) -> tuple[str, Difference] | None:
+        return next((due for due in self._repairable() if self._retry_at(due[1]) <= now), None)
+
+    def _retry_at(self, difference: Difference) -> float:
+        last = self._attempts.get(difference.subject)
+        if last is None or (last.error and last.difference.remedy != difference.remedy):
+            return 0.0  # new damage does not wait behind a repair that fails
+        at = self._ledger.failures[difference.subject].retry_at
+        return min(at, last.at + _LONGEST_HOLE) if difference.is_hole and not last.error else at
+
+    def _repair(self, area: str, difference: Difference) -> None:
+        subject, errors = difference.subject, []
+        left: Difference | None = difference
+        done: list[Action] = []
+        try:
+            with self._survey.lock(area):
+                if (tables := self._survey.tables.get(area)) and not tables.is_whole():
+                    tables.doubt()
+                # It looks again before each action: whoever did this may not have finished.
+                while (left := self._look_again(area, difference)) and (
+                    action := _untried(left, done)
+                ):
+                    if not done:
+                        difference = left
+                        LOG.warning("Repairing %s: %s", printable(subject), printable(left.what))
+                    done.append(action)
+                    try:
+                        self._remedies.do(action)
+                    except Exception as error:
+                        errors.append(describe(error))
+                    if tables:
+                        self._hear(but=area)
+                        tables.doubt()
+        except BusyError:
+            self._wake_for(area, self._clock() + _TRY_AGAIN)
+        except Exception as error:
+            errors.append(describe(error))
+        others = [each for each in self._survey.found[area] if each.subject != subject]
+        self._survey.found[area] = others + ([left] if left else [])
+        if done or errors:
+            self._note_attempt(area, difference, left, errors)
+
+    def _look_again(self, area: str, difference: Difference) -> Difference | None:
+        found = self._survey.look(area, difference.taps)
+        return next((each for each in found if each.subject == difference.subject), None)
+
+    def _note_attempt(
+        self, area: str, difference: Difference, left: Difference | None, errors: Sequence[str]
+    ) -> None:
+        subject, error = difference.subject, None
+        if left and left.remedy and (errors or area not in FIREWALL):
+            error = errors[0] if errors else "the agent's log may say why"
+            LOG.warning("Cannot repair %s: %s", printable(subject), error)
+        else:
+            self.counts[area] += 1
+            self.latest.append(Repair(time.time(), subject, difference.what))
+        self._ledger.fail(subject, difference.what)
+        self._attempts[subject] = _Attempt(self._clock(), left or difference, error)
+        self._holes.update({subject: difference} if difference.is_hole else {})
+
+    def _take_stock(self) -> None:
+        """Log what is left, forget what has held, and follow up the holes that have closed."""
+        found = {d.subject: d for area in self._survey.found.values() for d in area}
+        left = {subject: str(d) for subject, d in found.items() if not (d.remedy and self.is_on)}
+        for subject, text in left.items():
+            # The pipeline logs a tap that was isolated, once it is sure that no delete follows.
+            if self._logged.get(subject) != text and subject not in found[subject].taps:
+                LOG.warning("Not repairing %s: %s", printable(subject), printable(text))
+        self._logged = left
+        for subject, attempt in list(self._attempts.items()):
+            if subject not in found and self._clock() > attempt.at + _HAS_HELD:
+                self._ledger.forget(subject)
+                del self._attempts[subject]
+        holes = {subject: each for subject, each in found.items() if each.is_hole}
+        for subject in self._holes.keys() - holes.keys():
+            self.look_soon(LINKS)
+            if self.is_on and subject != EBTABLES:
+                self._filters.unchecked_flows.update(self._holes[subject].taps)
+        self._holes = holes
+        self._cut_flows()
+
+    def _cut_flows(self) -> None:
+        taps, firewall = self._filters.unchecked_flows, self._filters.firewall
+        is_open = any(
+            d.remedy and self.is_on and self._retry_at(d) <= self._clock()
+            for d in self._holes.values()
+        )
+        if taps and firewall and not (self._cutter.is_busy or is_open):
+            try:
+                guests = flows.guests(firewall, self._survey.wanted_tables, taps)
+            except BusyError:
+                return
+            taps.clear()
+            self._cutter.start(guests, dict(firewall.ipset.ipset_sets))
+
+
+def _untried(difference: Difference, done: Sequence[Action]) -> Action | None:
+    """Another program may undo each write at once, so the same thing is not done twice."""
+    tried = {(action.verb, action.target) for action in done}
+    return next((a for a in difference.remedy if (a.verb, a.target) not in tried), None)

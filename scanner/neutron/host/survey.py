@@ -1,0 +1,201 @@
+"""Looks at one area of the host at a time, and keeps the differences that it last found there."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from scanner.core.ports import DEVICE_PREFIX
+from scanner.core.retry import Clock
+from scanner.core.text import describe, listing
+from scanner.netlink.netfilter import Notices
+from scanner.netlink.queries import Entry
+from scanner.neutron.host import compare, kernel, wanted
+from scanner.neutron.host.links import Links
+from scanner.neutron.host.state import EBTABLES, IPTABLES, Difference, Network, Observed, Table
+from scanner.neutron.host.tables import Tables
+from scanner.neutron.linuxbridge.forwarding import Forwarding
+from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
+from scanner.neutron.pipeline.backlog import Backlog
+from scanner.neutron.pipeline.filters import Filters
+from scanner.neutron.pipeline.steps import Steps
+
+LOG = logging.getLogger(__name__)
+
+SETS, LINKS, ENTRIES, LIMITS = "ipsets", "links", "entries", "limits"
+PROGRAMS = *IPTABLES, EBTABLES
+FIREWALL = SETS, *PROGRAMS
+AREAS = *FIREWALL, LINKS, ENTRIES, LIMITS  # in the order of their repair: a rule needs its set
+
+
+class BusyError(Exception):
+    """Neutron is changing this area on another thread."""
+
+
+class Survey:
+    """It only reads. Any thread may read `found`, `networks` and `host`."""
+
+    def __init__(
+        self, loop: Any, steps: Steps, filters: Filters, backlog: Backlog, clock: Clock
+    ) -> None:
+        self._has_bridges = isinstance(loop.mgr, LinuxBridgeMixin)
+        self.found: dict[str, list[Difference]] = {
+            area: [] for area in (AREAS if self._has_bridges else [LINKS])
+        }
+        self.networks: list[Network] = []
+        self.host: Observed | None = None
+        self.kernel = kernel.Kernel()
+        self.links = Links(self.kernel, loop.mgr.scanner_netns, clock)
+        self.forwarding = Forwarding(loop, self._entries_of)
+        self.wanted = wanted.Wanted(loop.mgr, steps, self.kernel, self._has_bridges)
+        self.tables: dict[str, Tables] = {}
+        self._notices: Notices | None = None
+        self._sound_sets: object = None
+        self._loop = loop
+        self._steps = steps
+        self._filters = filters
+        self._backlog = backlog
+        self._clock = clock
+        if self._has_bridges:
+            self._listen()
+
+    def filenos(self) -> list[int]:
+        return [*self.links.filenos(), *([self._notices.fileno()] if self._notices else [])]
+
+    def hear_notices(self) -> set[str]:
+        """Return the programs whose tables may have changed in a way that matters."""
+        changes, were_lost = self._notices.read() if self._notices else ({}, False)
+        for tables in self.tables.values() if were_lost else ():
+            tables.doubt()
+        heard = {n.program for n, by in changes.items() if self.tables[n.program].hear(n, by)}
+        return set(PROGRAMS) if were_lost else heard
+
+    def look(self, area: str, taps: Collection[str] | None = None) -> list[Difference]:
+        """With `taps`, it may look at only their part, and `found` stays as it is."""
+        if area in PROGRAMS:
+            found = self._in_tables(self.tables[area])
+        elif area == SETS:
+            found = self._in_sets()
+        elif area == LIMITS:
+            found = list(self._in_limits(taps))
+        else:
+            networks, host = self.observe(taps)
+            if area == LINKS:
+                found = compare.in_links(networks, host, self._open_taps())
+            else:
+                found = list(self._in_entries(networks, host))
+        if taps is None:
+            self.found[area] = found
+        return found
+
+    def observe(self, taps: Collection[str] | None) -> tuple[list[Network], Observed]:
+        networks = self.wanted.networks(self._filters.firewall)
+        if taps is not None:
+            networks = [network for network in networks if not network.taps.keys().isdisjoint(taps)]
+        host = self.links.observe(networks)
+        if not self._has_bridges:
+            host = host._replace(links={**host.links, **self._loop.mgr.device_scanner.links_now()})
+        if taps is None:
+            self.networks, self.host = networks, host
+            self.links.forget_all_but([link for n in networks for link in (n.bridge, n.uplink)])
+        return networks, host
+
+    def lock(self, area: str) -> contextlib.AbstractContextManager[Any]:
+        """Keep Neutron's other threads and agents from writing between a look and its remedy."""
+        from oslo_concurrency import lockutils
+
+        if area in IPTABLES:
+            return lockutils.lock("iptables", "neutron-", external=True)  # type: ignore[no-any-return]
+        if area == LIMITS:
+            return self._policies_at_rest()
+        return self.forwarding.lock if area == ENTRIES else contextlib.nullcontext()
+
+    def wanted_tables(self, program: str) -> Mapping[str, Table]:
+        firewall = self._filters.firewall
+        if program == EBTABLES:
+            return self.wanted.ebtables({*self._loop.mgr.get_all_devices(), *self._backlog})
+        if not firewall or self._filters.unclaimed:  # a new agent knows no rules yet
+            return {}
+        if firewall.iptables.iptables_apply_deferred:
+            raise BusyError
+        return self.wanted.iptables(firewall, program)
+
+    def _listen(self) -> None:
+        with_nft, why = {program for program in PROGRAMS if kernel.uses_nft(program)}, ""
+        try:
+            self._notices = self.kernel.listen() if with_nft else None
+        except (OSError, RuntimeError) as error:
+            why = f", as the agent cannot listen: {describe(error)}"
+        heard = with_nft if self._notices else set()
+        self.tables = {p: Tables(p, p in with_nft, sends_notices=p in heard) for p in PROGRAMS}
+        polled = listing({*PROGRAMS, "ipsets"} - heard)
+        at_once = f"The kernel tells us of changes to {listing(heard)}. " if heard else ""
+        LOG.info("%sThese are looked at within 15 s: %s%s", at_once, polled, why)
+
+    def _open_taps(self) -> set[str]:
+        holes = (found for area in FIREWALL for found in self.found.get(area, ()) if found.is_hole)
+        return {tap for hole in holes for tap in hole.taps}
+
+    def _in_tables(self, tables: Tables) -> list[Difference]:
+        program = tables.program
+        want = self.wanted_tables(program)
+        read = tables.read(want)
+        links = self.links.scanner.links_now().values()
+        uplinks = [x.name for x in links if x.master and not x.name.startswith(DEVICE_PREFIX)]
+        guests = self.wanted.guests(
+            None if program == EBTABLES else self._filters.firewall, uplinks
+        )
+        if not (found := list(compare.in_tables(program, want, read, guests))):
+            tables.forget_writers()
+        return found
+
+    def _in_sets(self) -> list[Difference]:
+        firewall = self._filters.firewall
+        if not (firewall and firewall.ipset.ipset_sets):
+            return []
+        members = {name: list(addresses) for name, addresses in firewall.ipset.ipset_sets.items()}
+        text = kernel.save_sets(members)
+        if (text, members) == self._sound_sets:  # large groups are slow to compare
+            return []
+        sets = wanted.sets(firewall), kernel.parse_sets(text), wanted.set_users(firewall)
+        found = list(compare.in_sets(*sets))
+        self._sound_sets = None if found else (text, members)
+        return found
+
+    def _in_entries(self, networks: list[Network], host: Observed) -> Iterator[Difference]:
+        if not self._steps.l2population.is_on:
+            return
+        for network in networks:
+            if compare.is_tunnel_wired(network, host):
+                entries = self.forwarding.of(network.id)
+                found = self._entries_of(network.uplink or "")
+                if entries.doubted_at is None:
+                    macs = [self._steps.ports[tap].details["mac_address"] for tap in network.taps]
+                    entries.doubt_leftovers(found, macs, self._clock())
+                entries.dead &= found
+                yield from compare.in_entries(network, entries.at_rest(), entries.dead, found)
+
+    def _entries_of(self, vxlan: str) -> set[Entry]:
+        link = self.links.scanner.links_now([vxlan]).get(vxlan)
+        return self.kernel.queries.entries(link.ifindex) if link else set()
+
+    def _in_limits(self, taps: Collection[str] | None) -> Iterator[Difference]:
+        with self._policies_at_rest() if taps is None else contextlib.nullcontext():
+            limits, ports = self._steps.policies.limits(), self._steps.ports
+            qdiscs = self.kernel.queries.qdiscs() if limits else {}
+        for tap, link in self._loop.mgr.device_scanner.links_now(limits).items():
+            # The extension applies a new policy only at the end of a port's set-up.
+            if tap in ports and not ports[tap].is_given_up and tap not in self._backlog:
+                yield from compare.in_limits(tap, limits[tap], qdiscs.get(link.ifindex, {}))
+
+    @contextlib.contextmanager
+    def _policies_at_rest(self) -> Iterator[None]:
+        lock = self._steps.policies.lock()
+        if not lock.acquire(blocking=False):  # its holder may be waiting for the server
+            raise BusyError
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,91 @@
+"""Keeps a copy of the firewall's tables, and reads again what the kernel says has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from scanner.core.text import describe
+from scanner.netlink.netfilter import Notice
+from scanner.neutron.host import chains, kernel
+from scanner.neutron.host.state import EBTABLES, Found, Table
+
+_FEW_CHAINS = 10  # more take about as long to list as all do
+
+
+class Tables:
+    """Those of one program."""
+
+    def __init__(self, program: str, is_nft: bool, sends_notices: bool) -> None:
+        self.program = program
+        self.is_nft = is_nft
+        self.sends_notices = sends_notices
+        self._found: kernel.Tables = {}
+        self._unreadable: dict[str, str] = {}
+        self._writers: dict[tuple[str, str | None], str] = {}
+        self._is_outdated = True
+        self._changed: dict[str, set[str]] = {}  # by table
+        self._is_patched = False
+        self._wanted: Mapping[str, Table] = {}
+        self._watched: dict[str, set[str]] = {}
+
+    def hear(self, notice: Notice, writer: str | None) -> bool:
+        """Tell whether the change may bear on Neutron's rules."""
+        table, chain = notice.table, notice.chain
+        if table not in self._wanted:
+            return not self._wanted  # the first port's rules may just have come
+        if chain is None:
+            self._is_outdated = True
+        else:
+            self._changed.setdefault(table, set()).add(chain)
+        matters = chain is None or self._is_watched(table, chain)
+        if matters and writer:
+            self._writers[table, chain] = self._writers[table, None] = writer
+        return matters
+
+    def doubt(self) -> None:
+        """Have the next `read` read it all."""
+        self._is_outdated = True
+
+    def is_whole(self) -> bool:
+        """Tell whether the copy is of one instant, and known to be true in every chain."""
+        is_known = self.sends_notices and not self._unreadable
+        return is_known and not (self._is_outdated or self._changed or self._is_patched)
+
+    def forget_writers(self) -> None:
+        self._writers = {}
+
+    def read(self, wanted: Mapping[str, Table]) -> Found:
+        self._is_outdated |= wanted.keys() != self._wanted.keys()
+        self._wanted = wanted
+        if wanted and (self._is_outdated or not all(map(self._patch, list(self._changed)))):
+            self._is_outdated, self._changed, self._is_patched = False, {}, False
+            try:
+                self._found, self._unreadable = kernel.read_tables(self.program, self.is_nft)
+            except (RuntimeError, OSError) as error:
+                self._found, self._unreadable = {}, dict.fromkeys(wanted, describe(error))
+            for table in wanted:
+                self._watch(table)
+        return Found(self._found, self._unreadable, self._writers)
+
+    def _patch(self, table: str) -> bool:
+        """List only the changed chains that matter, and tell whether that worked."""
+        changed = self._changed[table]
+        while few := {chain for chain in changed if self._is_watched(table, chain)}:
+            if self.program == EBTABLES or len(few) > _FEW_CHAINS:
+                return False
+            if (listed := kernel.read_chains(self.program, table, few)) is None:
+                return False
+            self._found.setdefault(table, {}).update(listed)
+            self._is_patched = True
+            changed -= few
+            self._watch(table)  # they may lead to other chains now
+        return True
+
+    def _watch(self, table: str) -> None:
+        wanted = self._wanted[table]
+        starts = {jumps.chain for jumps in wanted.jumps}
+        self._watched[table] = chains.reachable(self._found.get(table, {}), starts, wanted.prefixes)
+
+    def _is_watched(self, table: str, chain: str) -> bool:
+        is_own = chain.startswith(self._wanted[table].prefixes)
+        return table not in self._unreadable and (is_own or chain in self._watched.get(table, ()))

@@ -1,0 +1,174 @@
+"""Reads what Neutron has decided out of its managers' memory."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import ipaddress
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from scanner.core.ports import bridge_of
+from scanner.netlink.queries import Tunnel
+from scanner.neutron.host import spelling
+from scanner.neutron.host.kernel import Kernel
+from scanner.neutron.host.state import IPTABLES, Guests, Jumps, Network, Table
+from scanner.neutron.linuxbridge import ebtables
+from scanner.neutron.pipeline.steps import Details, Steps, segment_of
+
+# Without its zones a connection is tracked in the wrong place, so those are restored first.
+_TABLES = "raw", "filter", "nat", "mangle"
+_MAC = re.compile(r"(?<=--mac-source )\S+")
+
+
+class Wanted:
+    def __init__(self, manager: Any, steps: Steps, kernel: Kernel, has_bridges: bool) -> None:
+        self._manager = manager
+        self._steps = steps
+        self._kernel = kernel
+        self._has_bridges = has_bridges
+        self._iptables: dict[Any, tuple[list[Any], set[str], Table]] = {}
+        self._spoofing: dict[str, tuple[Details, dict[str, list[str]]]] = {}
+        # Neutron logs a line whenever it shortens one.
+        self._vlan_name = functools.cache(lambda *vlan: manager.get_subinterface_name(*vlan))
+
+    def networks(self, firewall: Any) -> list[Network]:
+        """Return those with a wired port, unless the server has taken that port back."""
+        ports: dict[str, dict[str, Details]] = collections.defaultdict(dict)
+        for device, port in self._steps.ports.items():
+            if port.is_plugged and not port.is_given_up:
+                ports[port.details["network_id"]][device] = port.details
+        return [self._network(taps, firewall) for taps in ports.values()]
+
+    def guests(self, firewall: Any, uplinks: Collection[str]) -> Guests:
+        ports = firewall.filtered_ports if firewall else self._manager.protected.copy()
+        taps = {tap: self._bridge(tap, port) for tap, port in ports.items() if "network_id" in port}
+        others = [*firewall.unfiltered_ports, *firewall.trusted_ports] if firewall else []
+        return Guests(taps, others, uplinks)
+
+    def iptables(self, firewall: Any, program: str) -> dict[str, Table]:
+        manager = firewall.iptables
+        if program not in _programs(firewall) or not (firewall.ports or firewall.trusted_ports):
+            return {}
+        tables = manager.ipv4 if program == "iptables" else manager.ipv6
+        return {name: self._table(tables[name]) for name in _TABLES if name in tables}
+
+    def ebtables(self, devices: Collection[str]) -> dict[str, Table]:
+        """`devices` are those that exist."""
+        protected, known = self._manager.protected.copy(), self._spoofing
+        self._spoofing = {
+            tap: known[tap]
+            if tap in known and known[tap][0] is port
+            else (port, ebtables.rules(port))
+            for tap, port in protected.items()
+        }
+        chains, jumps = {}, []
+        for tap, (_, rules) in self._spoofing.items():
+            chains.update({chain: rules[chain] for chain in rules if chain != "PREROUTING"})
+            jumps += [Jumps("PREROUTING", rules["PREROUTING"], tap)] if rules else []
+        # Neutron neither sets nor clears the ARP chain of a port that may use any address.
+        undecided = [tap for tap in devices if tap not in protected or self._spoofing[tap][1]]
+        unknown = {prefix + tap for tap in undecided for prefix in ebtables.PREFIXES}
+        return {"nat": Table(chains, jumps, ebtables.PREFIXES, unknown)} if protected else {}
+
+    def _bridge(self, tap: str, port: Details) -> str:
+        known = self._steps.ports.get(tap)
+        mapped = known and self._manager.bridge_mappings.get(known.details["physical_network"])
+        return str(mapped or bridge_of(port["network_id"]))
+
+    def _table(self, table: Any) -> Table:
+        """It takes a tenth of a second at 200 ports, so it is kept until Neutron's changes."""
+        rules, names, read = self._iptables.get(table, (None, None, None))
+        is_same = rules is not None and list(map(id, rules)) == list(map(id, table.rules))
+        if read is None or not is_same or names != table.chains:
+            read = _read_table(table)
+            self._iptables[table] = list(table.rules), set(table.chains), read
+        return read
+
+    def _network(self, ports: Mapping[str, Details], firewall: Any) -> Network:
+        manager, details = self._manager, list(ports.values())[-1]  # the one fetched last
+        kind, physical, number = segment_of(details)
+        network = Network(
+            id=details["network_id"],
+            kind=kind,
+            segmentation_id=number,
+            mtu=details.get("mtu"),
+            bridge=None,
+            is_mapped=False,
+            uplink=None,
+            parent=manager.interface_mappings.get(physical),
+            taps={device: port["admin_state_up"] for device, port in ports.items()},
+        )
+        if not self._has_bridges:
+            return network
+        is_filtered = firewall and not firewall.filtered_ports.keys().isdisjoint(ports)
+        owner = self._steps.segment_owners.get(segment_of(details), network.id)
+        network = network._replace(
+            bridge=manager.get_bridge_name(network.id),
+            programs=_programs(firewall) if is_filtered else frozenset(),
+            has_segment=kind == "local" or owner == network.id,
+        )
+        if mapped := manager.bridge_mappings.get(physical):
+            return network._replace(bridge=mapped, is_mapped=True, parent=None)
+        if kind == "vxlan":
+            local_ip = str(ipaddress.ip_address(manager.local_ip))
+            return network._replace(
+                uplink=manager.get_vxlan_device_name(number),
+                parent=manager.local_int,
+                tunnel=self._tunnel(local_ip),
+                local_ip=local_ip,
+            )
+        uplink = self._vlan_name(network.parent, number) if kind == "vlan" else network.parent
+        return network._replace(uplink=uplink)
+
+    def _tunnel(self, local_ip: str) -> Tunnel:
+        from oslo_config import cfg
+
+        options = cfg.CONF.VXLAN
+        port = options.udp_dstport or self._kernel.number("/sys/module/vxlan/parameters/udp_port")
+        answers_arp = bool(options.l2_population and options.arp_responder)
+        return Tunnel(local_ip if options.l2_population else None, port, answers_arp)
+
+
+def sets(firewall: Any) -> dict[str, set[str]]:
+    members = firewall.ipset.ipset_sets.items()
+    return {name: set(map(spelling.member, addresses)) for name, addresses in members}
+
+
+def set_users(firewall: Any) -> dict[str, list[str]]:
+    """By ipset, return the taps whose rules use it."""
+    by_group = {
+        group: {
+            firewall.ipset.get_name(remote, rule["ethertype"])
+            for rule in rules
+            if (remote := rule.get("remote_group_id") or rule.get("remote_address_group_id"))
+        }
+        for group, rules in firewall.sg_rules.items()
+    }
+    users = collections.defaultdict(list)
+    for tap, port in firewall.filtered_ports.items():
+        for name in {
+            n for group in port.get("security_groups", ()) for n in by_group.get(group, ())
+        }:
+            users[name].append(tap)
+    return users
+
+
+def _programs(firewall: Any) -> frozenset[str]:
+    return frozenset(IPTABLES if firewall.iptables.use_ipv6 else IPTABLES[:1])
+
+
+def _read_table(table: Any) -> Table:
+    """Order the rules as Neutron does: those for the top first, and of two copies the last."""
+    lines = [str(rule) for rule in sorted(table.rules, key=lambda rule: not rule.top)]
+    prefix = f"{table.wrap_name}-"
+    shared: dict[str, list[str]] = collections.defaultdict(list)
+    chains: dict[str, list[str]] = {prefix + name: [] for name in sorted(table.chains)}
+    for line in reversed(dict.fromkeys(reversed(lines))):
+        chain, _, rule = line[len("-A ") :].partition(" ")
+        if "--mac-source" in rule:  # as the kernel prints it, so that it need not be parsed
+            rule = _MAC.sub(lambda mac: mac[0].lower(), rule)
+        (chains if chain in chains else shared)[chain].append(rule)
+    jumps = [Jumps(chain, shared[chain]) for chain in sorted(shared, key=str.isupper)]
+    return Table(chains, jumps, (prefix,))

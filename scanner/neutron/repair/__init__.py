@@ -1,1 +1,0 @@
-"""Notices what something else has undone, and puts work in the backlog."""

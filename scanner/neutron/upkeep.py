@@ -1,0 +1,94 @@
+"""All that keeps a wired host right: repairs, the catch-up after a reconnect, and the polls."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from scanner.core.retry import Clock
+from scanner.neutron.catchup.messages import CatchUp
+from scanner.neutron.catchup.polls import Polls
+from scanner.neutron.catchup.rabbitmq import Reconnects
+from scanner.neutron.host.repairs import Repairs
+from scanner.neutron.host.state import Difference
+from scanner.neutron.host.survey import ENTRIES, Survey
+from scanner.neutron.pipeline.activity import Activity
+from scanner.neutron.pipeline.backlog import Backlog
+from scanner.neutron.pipeline.batch import Batches
+from scanner.neutron.pipeline.jobs import Jobs
+from scanner.neutron.pipeline.links import LinkWatch
+
+LOG = logging.getLogger(__name__)
+
+_REST_AFTER_A_FAULT = 5.0
+
+
+class Upkeep:
+    def __init__(
+        self,
+        loop: Any,
+        backlog: Backlog,
+        batches: Batches,
+        links: LinkWatch,
+        ports_jobs: Jobs,
+        activity: Activity,
+        wake: Callable[[], None],
+        clock: Clock,
+    ) -> None:
+        steps, filters = batches.steps, batches.filters
+        self.survey = survey = Survey(loop, steps, filters, backlog, clock)
+        self.repairs = Repairs(loop, survey, steps, filters, backlog.ledger.policy, wake, clock)
+        self.reconnects = Reconnects(loop)
+        self.catch_up = CatchUp(loop, steps, filters, backlog, survey, clock)
+        self.jobs = Jobs(activity, wake, clock)  # apart, so that a lost call holds up no port
+        self.jobs.most = 1
+        self._polls = Polls(
+            loop, filters, survey.forwarding, lambda: self.repairs.look_soon(ENTRIES), clock
+        )
+        self._links = links
+        self._ports_jobs = ports_jobs
+        self._activity = activity
+        self._clock = clock
+        self._rest_until = 0.0
+
+    def filenos(self) -> list[int]:
+        return self.survey.filenos() if self._clock() >= self._rest_until else []
+
+    def due_times(self) -> list[float]:
+        if self._clock() < self._rest_until:
+            return [self._rest_until]
+        return self.repairs.due_times() + self.catch_up.due_times() + self.jobs.due_times()
+
+    def hearing(self, rpc: str, arguments: Mapping[str, Any]) -> AbstractContextManager[None]:
+        return self.survey.forwarding.hearing(rpc, arguments)
+
+    def check(self) -> None:
+        if self._clock() < self._rest_until:
+            return
+        try:
+            self._check()
+        except Exception:  # it must never keep the loop from its ports
+            LOG.exception("Cannot look for damage")
+            self._rest_until = self._clock() + _REST_AFTER_A_FAULT
+
+    def standing(self) -> list[Difference]:
+        """Return all that is wrong with the host. Any thread."""
+        found = self.repairs.standing()
+        if error := self.catch_up.error:
+            what = f"messages may have been lost in a reconnect, and catching up fails: {error}"
+            found.append(Difference("catching up", what, ()))
+        return found
+
+    def _check(self) -> None:
+        self.jobs.take_answers()
+        if self.reconnects.has_happened():
+            self.catch_up.note_reconnect()
+        self.catch_up.check(self.jobs, self._ports_jobs)
+        self._polls.check(self.jobs)
+        with self._activity.doing("looking for damage"):
+            self.survey.links.read()
+            for device in self.survey.links.lost():
+                self._links.forgive_drift(device)
+            self.repairs.check()

@@ -1,0 +1,343 @@
+"""The firewall is what Neutron decided, and others' rules are theirs. The clock is a fake one."""
+
+import pytest
+
+from tests.model.netfilter import PROGRAMS
+from tests.model.server import Port
+from tests.model.test_repairs import BRIDGE, repairs
+
+ACCEPT_ALL = "-m physdev --physdev-is-bridged -j ACCEPT"
+BLOCK = "-s 203.0.113.66/32 -j DROP"
+
+
+@pytest.fixture
+def netfilter(cloud, ports):
+    return cloud.kernel.netfilter
+
+
+def forward(netfilter):
+    return netfilter.tables["iptables"]["filter"]["FORWARD"]
+
+
+def chain_of(netfilter, port):
+    return next(
+        c for c in netfilter.tables["iptables"]["filter"] if c.endswith(f"-i{port.id[:10]}")
+    )
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_flush_is_mended_within_a_second_and_its_maker_is_named(
+    cloud, netfilter, caplog, program
+):
+    netfilter.flush(program)
+    cloud.run(0.5)
+
+    cloud.assert_all_is_right()
+    (line,) = repairs(caplog)
+    assert line.startswith(f"Repairing {program}: ") and "iptables-restor (pid 8)" in line
+    assert not cloud.server.calls
+
+
+@pytest.mark.parametrize("why", ["legacy", "cannot listen"])
+@pytest.mark.parametrize(("what", "phase"), [*zip([*PROGRAMS, "ipsets"], [0.1, 5, 9, 12])])
+def test_what_sends_no_notice_is_mended_within_fifteen_seconds(
+    cloud, netfilter, caplog, why, what, phase
+):
+    caplog.set_level("INFO")
+    netfilter.is_nft, cloud.kernel.fails["listen"] = why != "legacy", 1
+    cloud.restart()
+    cloud.run(20 + phase)
+    netfilter.flush(what)
+    cloud.run(13.5)
+
+    cloud.assert_all_is_right()
+    assert "within 15 s: ebtables, ip6tables, ipsets, iptables" in caplog.text
+
+
+def test_a_reload_of_rules_from_before_a_vm_was_made(cloud, ports, netfilter):
+    saved = netfilter.snapshot()
+    cloud.kernel.delete(ports[0].device)
+    (new,) = cloud.boot()
+    cloud.run(20)
+    cloud.kernel.checked_flows.clear()
+    netfilter.reload(saved)
+    cloud.run(0.5)
+
+    cloud.assert_all_is_right()
+    assert set(cloud.kernel.checked_flows) == {new.address}
+    assert ports[0].id[:10] not in str(netfilter.tables)
+
+
+@pytest.mark.parametrize("harm", ["-R {} 2 -j ACCEPT", "-I {} -j RETURN", "swap"])
+def test_content_and_order_count(cloud, ports, netfilter, harm):
+    chain = chain_of(netfilter, ports[0])
+    before = netfilter.snapshot()
+    first = before["iptables"]["filter"][chain][0]
+    commands = [f"-D {chain} {first}", f"-A {chain} {first}"] if harm == "swap" else [harm]
+    netfilter.change("iptables", "filter", *(command.format(chain) for command in commands))
+    cloud.run(0.5)
+
+    assert netfilter.snapshot() == before and cloud.kernel.checked_flows == [ports[0].address]
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        [f"-I FORWARD {ACCEPT_ALL}"],
+        ["-I FORWARD -i brq+ -j ACCEPT"],
+        ["-I FORWARD ! -i docker0 -j RETURN"],
+        ["-I FORWARD -m physdev --physdev-in vxlan-1 -j ACCEPT"],
+        ["-N a", "-N b", "-A b -s 10.9.0.0/16 -j ACCEPT", "-A a -j b", "-I FORWARD -j a"],
+        ["-N a", "-I FORWARD -g a"],
+    ],
+)
+def test_the_jumps_go_back_above_a_rule_that_skips_them_and_below_a_block(
+    cloud, ports, netfilter, commands
+):
+    jumps = list(forward(netfilter))
+    netfilter.change("iptables", "filter", *commands, f"-I FORWARD {BLOCK}")
+    theirs = forward(netfilter)[1]
+    cloud.run(0.5)
+
+    assert forward(netfilter) == [BLOCK, *jumps, theirs]
+    assert len(cloud.kernel.checked_flows) == len(ports)
+
+
+def test_an_accept_that_comes_later_in_a_chain_above_the_jumps_is_found(cloud, netfilter):
+    netfilter.change("iptables", "filter", "-N a", "-N b", "-A a -j b", "-I FORWARD -j a")
+    cloud.run(5)
+    assert forward(netfilter)[0] == "-j a"
+    netfilter.change("iptables", "filter", "-A b -j ACCEPT")
+    cloud.run(0.5)
+
+    assert forward(netfilter)[-1] == "-j a"
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        [f"-I FORWARD {BLOCK}"],
+        ["-I FORWARD -j DROP"],
+        ['-I FORWARD -m comment --comment "-j ACCEPT" -j LOG'],
+        ["-I INPUT -j ACCEPT"],
+        ["-I FORWARD -i brqnet1 -o eth0 -j ACCEPT"],
+        ["-I FORWARD -m physdev --physdev-in veth+ -j ACCEPT"],
+        ["-I FORWARD -m physdev ! --physdev-is-bridged -j ACCEPT"],
+        ["-N DOCKER", "-A DOCKER -p tcp -j ACCEPT", "-I FORWARD -o docker0 -j DOCKER"],
+        ["-N f2b", f"-A f2b {BLOCK}", "-A f2b -j RETURN", "-I FORWARD -j f2b"],
+        [f"-A FORWARD {ACCEPT_ALL}"],
+        ["-I {} -j DROP"],
+        ["-I {} 3 -j LOG"],
+    ],
+)
+def test_a_rule_that_lets_no_guest_skip_causes_no_write(cloud, ports, netfilter, commands):
+    chain, writes = chain_of(netfilter, ports[0]), netfilter.writes
+    netfilter.change("iptables", "filter", *(command.format(chain) for command in commands))
+    cloud.lose_messages(lambda: None)
+    before = netfilter.snapshot()
+    cloud.run(100)
+
+    assert (netfilter.snapshot(), netfilter.writes) == (before, writes) and not cloud.damage()
+
+
+def test_a_block_in_neutrons_chain_outlives_that_chains_repair(cloud, ports, netfilter):
+    chain = chain_of(netfilter, ports[0])
+    netfilter.change("iptables", "filter", f"-I {chain} 2 {BLOCK}")
+    before = netfilter.snapshot()
+    netfilter.change("iptables", "filter", f"-I {chain} -j ACCEPT")
+    cloud.run(1)
+
+    assert netfilter.snapshot() == before
+
+
+def test_lost_jumps_go_below_a_block_and_above_a_firewalls_last_word(cloud, netfilter):
+    jumps, last_word = list(forward(netfilter)), "-j REJECT --reject-with icmp-host-prohibited"
+    netfilter.flush("iptables")
+    netfilter.change("iptables", "filter", f"-A FORWARD {BLOCK}", f"-A FORWARD {last_word}")
+    cloud.run(1)
+
+    assert forward(netfilter) == [BLOCK, *jumps, last_word]
+
+
+def test_only_the_tap_that_an_ebtables_rule_lets_past_has_its_jumps_moved(cloud, ports, netfilter):
+    rules, tap = netfilter.tables["ebtables"]["nat"]["PREROUTING"], ports[3].device
+    own, theirs = [rule for rule in rules if tap in rule], f"-i {tap} -j ACCEPT"
+    rest = [rule for rule in rules if tap not in rule]
+    netfilter.change("ebtables", "nat", f"-I PREROUTING {theirs}", "-I PREROUTING -i x -j ACCEPT")
+    cloud.run(1)
+
+    found = netfilter.tables["ebtables"]["nat"]["PREROUTING"]
+    assert found == ["-i x -j ACCEPT", *own, theirs, *rest]
+
+
+def test_an_accept_that_no_move_can_mend_is_named(cloud, netfilter):
+    netfilter.change("iptables", "filter", "-I neutron-filter-top -j ACCEPT")
+    before = netfilter.snapshot()
+    cloud.run(30)
+
+    assert netfilter.snapshot() == before and "lets guests past" in str(cloud.damage())
+
+
+def test_a_script_with_several_steps_is_not_interrupted(cloud, netfilter):
+    writes = netfilter.writes
+    for chain in list(netfilter.tables["iptables"]["filter"])[:5]:
+        netfilter.change("iptables", "filter", f"-F {chain}")
+        cloud.run(0.1)
+
+    assert netfilter.writes == writes
+
+
+def test_a_table_that_cannot_be_read_is_not_written_and_stops_no_other_repair(
+    cloud, ports, netfilter
+):
+    netfilter.unprintable.add("filter")
+    netfilter.change("iptables", "filter", "-N theirs", by="nft (pid 5)")
+    cloud.run(14)
+    assert "only nft can show" in cloud.damage()["iptables filter"]
+    before = netfilter.snapshot()
+    netfilter.load("iptables", "raw", {"PREROUTING": [], "OUTPUT": []})
+    netfilter.flush("ip6tables")
+    cloud.kernel.delete(BRIDGE)
+    cloud.run(60)
+
+    assert netfilter.snapshot() == before and cloud.kernel.master_of(ports[0].device)
+    netfilter.unprintable.clear()
+    cloud.run(14)
+    cloud.assert_all_is_right()
+
+
+def test_a_sets_repair_that_keeps_failing_fails_alone(cloud, ports, netfilter):
+    before = cloud.heartbeat()["scanner_repairs"]
+    netfilter.sets["NIPv4web"].pop()
+    cloud.kernel.fails["ipset"] = 10**6
+    cloud.run(120)
+    cloud.server.update(ports[0], is_enabled=False)
+    cloud.kernel.delete(BRIDGE)
+    cloud.run(2)
+
+    assert not cloud.kernel.links[ports[0].device].up and cloud.kernel.master_of(ports[1].device)
+    assert list(cloud.damage()) == ["ipset NIPv4web"] and not cloud.heartbeat()["parked_devices"]
+    assert cloud.heartbeat()["scanner_repairs"] == before + 1  # the bridge's
+
+
+def test_a_member_that_is_swapped_for_another_is_found(cloud, ports, netfilter):
+    netfilter.sets["NIPv4web"] ^= {ports[0].address, "203.0.113.0/24"}
+    cloud.run(14)
+
+    cloud.assert_all_is_right()
+    assert len(cloud.kernel.checked_flows) == len(ports)
+
+
+@pytest.mark.parametrize("lost", ["asking", "fetching", "reporting the", "reporting device"])
+def test_no_lost_call_holds_up_a_repair(cloud, ports, netfilter, lost):
+    cloud.calls.delay = lambda call: 100 if call.what.startswith(lost) else 0.02
+    cloud.kernel.delete(ports[0].device)
+    cloud.kernel.plug(ports[0])
+    cloud.server.set_rules("web", [(22, "web")])
+    cloud.run(3)
+    before = cloud.kernel.state()
+    for program in PROGRAMS:
+        netfilter.flush(program)
+    cloud.run(0.5)
+
+    assert cloud.kernel.state() == before and cloud.calls.in_flight
+
+
+def test_a_switch_that_is_turned_off_is_set_on_neutrons_bridges_alone(cloud, ports):
+    cloud.kernel.switches["iptables"] = 0
+    cloud.run(14)
+
+    assert cloud.kernel.settings_of(BRIDGE)["nf_call_iptables"] and not cloud.damage()
+    assert cloud.kernel.switches["iptables"] == 0
+    assert len(cloud.kernel.checked_flows) == len(ports)
+
+    cloud.kernel.delete(BRIDGE)
+    attach, seen = cloud.kernel.attach, set()
+    cloud.kernel.attach = lambda *how: (
+        seen.add(cloud.kernel.settings_of(BRIDGE)["nf_call_iptables"]) or attach(*how)
+    )
+    cloud.run(1)
+    assert seen == {1}
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_an_operators_bridge_meets_iptables_only_if_it_has_before(cloud, was_on):
+    cloud.kernel.switches["iptables"] = int(was_on)
+    cloud.boot(network="mapped")
+    cloud.run(20)
+    cloud.kernel.switches["iptables"] = 0
+    cloud.run(14)
+
+    assert cloud.kernel.settings_of("brqmapped")["nf_call_iptables"] == was_on
+    assert ("bridge-nf-call-iptables is off" in str(cloud.damage())) != was_on
+
+
+@pytest.mark.parametrize("chain", ["FORWARD", "theirs"])
+def test_a_busy_writer_of_its_own_rules_costs_few_small_listings(cloud, netfilter, chain):
+    netfilter.change("iptables", "filter", "-N theirs")
+    netfilter.commands.clear()
+    for number in range(600):
+        netfilter.change("iptables", "filter", f"{'-D' if number % 2 else '-I'} {chain} {BLOCK}")
+        cloud.run(0.1)
+    programs = [command[0] for command in netfilter.commands]
+
+    assert programs.count("iptables-save") <= 5
+    assert programs.count("iptables-restore") <= (101 if chain == "FORWARD" else 0)
+
+
+def test_a_program_that_keeps_undoing_ours_is_named_and_not_fought_at_full_speed(
+    cloud, netfilter, caplog
+):
+    for _ in range(600):
+        if forward(netfilter)[0] != ACCEPT_ALL:
+            netfilter.change("iptables", "filter", f"-I FORWARD {ACCEPT_ALL}", by="felix (pid 3)")
+        cloud.run(0.1)
+
+    assert 10 < len(repairs(caplog)) < 16
+    assert "felix (pid 3); something keeps undoing" in cloud.damage()["iptables"]
+
+
+def test_an_address_that_two_members_shared_is_not_brought_back(cloud, ports, netfilter, caplog):
+    for addresses in (["10.0.9.9"], []):
+        for port in ports[:2]:
+            port.shared_addresses = addresses
+        cloud.restart() if addresses else cloud.server.set_rules("web", [(22, "web")])
+        cloud.run(30)
+
+    assert "10.0.9.9" not in netfilter.sets["NIPv4web"] and not repairs(caplog)
+
+
+def test_with_repair_off_a_new_member_closes_the_ports_as_under_stock(cloud, netfilter):
+    cloud.set_repair(False)
+    netfilter.change("iptables", "filter", f"-I FORWARD {ACCEPT_ALL}")
+    cloud.server.add(Port(99, "net1", ["web"]))
+    cloud.run(3)
+
+    assert forward(netfilter)[-1] == ACCEPT_ALL
+
+
+def test_an_address_that_leaves_an_address_group_is_shut_out_with_its_flows(
+    cloud, ports, netfilter
+):
+    cloud.server.address_groups["office"] = {"203.0.113.0/25", "203.0.113.200/32"}
+    cloud.server.set_rules("db", [(3306, "office")])
+    (port,) = cloud.boot(groups=["db"])
+    cloud.run(10)
+    cloud.server.calls.clear()
+    cloud.run(100)
+    assert cloud.server.calls == {"read": 5}
+
+    cloud.server.address_groups["office"].remove("203.0.113.0/25")
+    cloud.run(23)
+    assert netfilter.sets["NIPv4office"] == {"203.0.113.200"}
+    assert cloud.kernel.checked_flows == [port.address]
+
+
+def test_a_revoked_rule_has_the_flows_of_address_pairs_checked(cloud, ports):
+    cloud.server.update(ports[0], shared_addresses=["10.7.0.0/24"])
+    cloud.run(5)
+    cloud.kernel.checked_flows.clear()
+    cloud.server.set_rules("web", [])
+    cloud.run(2)
+
+    assert cloud.kernel.checked_flows == [ports[0].address]
