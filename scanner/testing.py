@@ -72,7 +72,7 @@ class FakeNamespace:
                 self._store(old._replace(master=None))
                 self._follow_ports(old.master, "mtu", "mac")
             del self._links[name]
-            link = self._store(link._replace(carrier=link.up and asked_for.get("carrier")))
+            link = self._store(link._replace(carrier=link.up and bool(asked_for.get("carrier"))))
             if link.master != old.master or "mac" in fields or "mtu" in fields:
                 self._follow_ports(link.master, "mac", "mtu")
             return link
@@ -148,7 +148,7 @@ class FakeNamespace:
         if master is None or (bridge := self._find(master)).kind != "bridge":
             return
         ports = self._ports_of(master)
-        lowest = {
+        lowest: dict[str, Any] = {
             "mtu": min((port.mtu for port in ports), default=_DEFAULT_MTU),
             "mac": min((port.mac for port in ports if port.mac), default=linkrules.NO_MAC),
         }

@@ -142,7 +142,8 @@ class Loop:
             info = self._devices.scan_devices(self._last_scan)
             self._last_scan = {key: value.copy() for key, value in info.items()}  # it may edit
             kinds = info["added"], info["updated"], info["removed"], info.replugged, info.changed
-            changes = Changes(*kinds, info.links, info["timestamps"])
+            # The reconciler has no use for the links that went.
+            changes = Changes(*kinds, info.links, info["timestamps"], removed_links={})
         self._reconciler.take(changes)
         if LOG.isEnabledFor(logging.DEBUG):
             sets = changes.added, changes.updated, changes.removed, changes.changed

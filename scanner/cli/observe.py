@@ -30,7 +30,7 @@ def list_devices(config: Config, args: argparse.Namespace) -> int:
         names = {link.ifindex: name for name, link in everything.scan_devices().links.items()}
     rows = (
         (name, ifindex, mac, kind, names.get(master or 0, master), mtu, "up" if up else "down")
-        for name, ifindex, mac, kind, master, mtu, up in links
+        for name, ifindex, mac, kind, master, mtu, up, _ in links
     )
     print(table(("DEVICE", "IFINDEX", "MAC", "KIND", "MASTER", "MTU", "STATE"), rows))
     return 0

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 MAX_NAME_BYTES = 15
 MAX_BRIDGE_PORTS = 1023
 
 
-class _LinkFields(NamedTuple):
+class Link(NamedTuple):
+    """A link as the kernel described it at one instant."""
+
     name: str
     ifindex: int
     mac: str | None
@@ -16,22 +18,7 @@ class _LinkFields(NamedTuple):
     master: int | None  # the ifindex of its bridge
     mtu: int
     up: bool  # the administrative flag
-
-
-class Link(_LinkFields):
-    """A link as the kernel described it at one instant.
-
-    It unpacks and compares as a tuple of seven. `carrier` is not one of those.
-    """
-
-    carrier = False  # it is up, and something is at its other end
-
-    def _replace(self, **fields: Any) -> Link:
-        carrier = fields.pop("carrier", self.carrier)
-        link = super()._replace(**fields)
-        if carrier:
-            link.carrier = True
-        return link
+    carrier: bool = False  # it is up, and something is at its other end
 
 
 def name_to_bytes(name: str) -> bytes:

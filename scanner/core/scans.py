@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from scanner.core.diff import DeviceInfo, diff_devices
@@ -11,24 +10,17 @@ from scanner.core.link import Link
 from scanner.core.tracker import Tracker
 
 
-class _ChangesFields(NamedTuple):
+class Changes(NamedTuple):
+    """What happened since the last scan, with the meanings that `DeviceInfo` gives these names."""
+
     added: set[str]
     updated: set[str]
     removed: set[str]
     replugged: set[str]
     changed: set[str]
-    links: Mapping[str, Link]
-    timestamps: Mapping[str, int]
-
-
-class Changes(_ChangesFields):
-    """What happened since the last scan, with the meanings that `DeviceInfo` gives these names.
-
-    `links` and `timestamps` hold the devices that are added, updated or changed.
-    It unpacks and compares as a tuple of seven; `removed_links` is not one of those.
-    """
-
-    removed_links: Mapping[str, Link] = MappingProxyType({})  # the last link of each removed
+    links: Mapping[str, Link]  # of the devices that are added, updated or changed
+    timestamps: Mapping[str, int]  # of the same
+    removed_links: Mapping[str, Link]  # the last link of each removed device
 
     def __bool__(self) -> bool:
         return bool(self.added or self.updated or self.removed or self.changed)
@@ -53,10 +45,8 @@ def changes(tracker: Tracker, marks: set[str], all_as_added: bool = False) -> Ch
     links, stamps = {}, {}
     for device in (*added, *updated, *changed):
         links[device], stamps[device] = tracker.links[device], tracker.stamps[device]
-    found = Changes(added, updated, removed, replugged, changed, links, stamps)
-    if removed:
-        found.removed_links = {device: tracker.removed_links[device] for device in removed}
-    return found
+    removed_links = {device: tracker.removed_links[device] for device in removed}
+    return Changes(added, updated, removed, replugged, changed, links, stamps, removed_links)
 
 
 def whole(

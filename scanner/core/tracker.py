@@ -47,7 +47,7 @@ class Tracker:
         if self._updating:
             self._forget_half_updated()
         old = self.by_index.get(ifindex)
-        if link == old and (link is None or old is None or link.carrier == old.carrier):
+        if link == old:
             return
         self.tick += 1
         old_device: Any = old and self._key(old)

@@ -96,11 +96,10 @@ def read_link(kind: int, body: bytes, scope: Scope | None) -> Update | None:
             _INT.unpack(body[spans[_MASTER]])[0] or None if _MASTER in spans else None,
             _INT.unpack(body[spans[_MTU]])[0],
             bool(flags & IFF_UP),
+            bool(flags & IFF_LOWER_UP),
         )
     except struct.error as error:
         raise MalformedError("a link message is cut short") from error
-    if flags & IFF_LOWER_UP:
-        link.carrier = True
     return ifindex, None if scope and not scope.takes_kind(link) else link
 
 

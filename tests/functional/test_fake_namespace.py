@@ -82,7 +82,7 @@ def play(links, devices, step):
     changes = devices.scan_changes()
     # A real tap has a random MAC for a moment, which uses up a stamp in a scan by MAC.
     stamps = {device: stamp for device, stamp in changes.timestamps.items() if ":" not in device}
-    return changes._replace(timestamps=stamps), changes.removed_links, devices.stats.overflows
+    return changes._replace(timestamps=stamps), devices.stats.overflows
 
 
 def start(links):

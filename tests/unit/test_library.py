@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from scanner import DeviceScanner, Link, ScannerError
+from scanner import Changes, DeviceScanner, Link, ScannerError
 from scanner.agent import Agent, Wiring
 from scanner.neutron import ScannerManagerMixin
 from scanner.notify import PortFailedError, Sink
@@ -156,17 +156,24 @@ def test_only_who_asks_is_told_of_a_carrier_or_a_mac(links, devices, field):
     assert not devices.wait(0) and getattr(devices.scan_devices().links["tap0"], field) == value
 
 
-def test_links_and_changes_are_still_tuples_of_seven(links, devices):
-    link = links.set("tap0", up=True, carrier=True)
+def test_every_field_of_a_link_counts(links):
+    without = links.set("tap0", up=True)
+    link = links.set("tap0", carrier=True)
+
+    assert link != without and without.carrier is False
+    assert link == Link("tap0", 2, link.mac, "tun", None, 1500, True, carrier=True)
+    assert "carrier=True" in repr(link) and link._asdict()["carrier"] is True
+
+
+def test_every_field_of_changes_counts(links, devices):
     devices.scan_changes()
+    link = links.set("tap0", mtu=9000)
     links.delete("tap0")
     changes = devices.scan_changes()
 
-    assert link == Link(*link) == ("tap0", 2, link.mac, "tun", None, 1500, True)
-    assert repr(link).startswith("Link(name='tap0'") and list(link._asdict()) == list(Link._fields)
-    assert pickle.loads(pickle.dumps(link)).carrier and link._replace(mtu=9000).carrier
-    assert changes == (set(), set(), {"tap0"}, set(), set(), {}, {})
-    assert changes.removed_links == {"tap0": link._replace(up=False)}
+    assert changes == Changes(set(), set(), {"tap0"}, set(), set(), {}, {}, {"tap0": link})
+    assert changes != changes._replace(removed_links={}) and "mtu=9000" in repr(changes)
+    assert pickle.loads(pickle.dumps(changes)) == changes
 
 
 @pytest.mark.parametrize(
