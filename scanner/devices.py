@@ -14,7 +14,7 @@ from scanner.core.errors import ClosedError, ConfigError
 from scanner.core.link import Link
 from scanner.core.scans import Changes
 from scanner.core.scope import Scope
-from scanner.core.tracker import SteadyTracker, Tracker
+from scanner.core.tracker import Tracker
 from scanner.netlink.feed import Feed, as_kernel_error
 from scanner.netlink.fork import FeedPerProcess
 from scanner.netlink.monitor import InMemory, LinkSource, Monitor, Stats
@@ -53,7 +53,6 @@ class DeviceScanner:
     Any thread may call any method, but one consumer scans.
     """
 
-    _mac_tracker = Tracker
     _ends_wait_loop_cleanly = True
 
     def __init__(
@@ -71,7 +70,7 @@ class DeviceScanner:
         extra_fields = [also_report] if isinstance(also_report, str) else list(also_report)
         _check_arguments(key, receive_buffer, extra_fields)
         self._by_mac = key == "mac"
-        self._tracker = (self._mac_tracker if self._by_mac else Tracker)(key, extra_fields)
+        self._tracker = Tracker(key, extra_fields)
         self._netns = netns if isinstance(netns, InMemory) else anchored(netns)
         self._receive_buffer, self._background = receive_buffer, background
         self._stats = Stats(events=0, overflows=0, resyncs=0, interrupted_dumps=0)
@@ -222,8 +221,6 @@ class DeviceScanner:
 class LoopScanner(DeviceScanner):
     """What this package's own loops need beyond the public interface."""
 
-    # A stray link with a running port's MAC must not unplug that port.
-    _mac_tracker = SteadyTracker
     _ends_wait_loop_cleanly = False  # our loops learn of a close from the error
 
     def settle(self, quiet: float, longest: float) -> None:

@@ -14,8 +14,10 @@ class Tracker:
 
     A device is known by its `key`, a name or a MAC. So a new key is one device
     going and another coming. Where several links have one key, one of them is
-    the device and the others are duplicates. A device gets a new stamp
-    whenever another link becomes it.
+    the device and the others are duplicates. A stray link with a running
+    port's MAC must not unplug that port, so a duplicate becomes the device only
+    when the device's link goes, or is down as the duplicate is reported up. A
+    device gets a new stamp whenever another link becomes it.
 
     `also_report` names fields of a link that count as a change, beside the
     bridge, the MTU and the up flag.
@@ -96,10 +98,6 @@ class Tracker:
         self.scanned_at = self.tick
         self.stamps_at_scan, self.removed_links = {}, {}
 
-    def _takes_over(self, link: Link, holder: Link) -> bool:
-        """Tell whether `link` becomes the device in place of `holder`, which has the same key."""
-        return link.ifindex > holder.ifindex
-
     def _change(self, device: str, link: Link) -> None:
         old, self.links[device] = self.links[device], link
         if self._reported_fields(old) != self._reported_fields(link):
@@ -112,7 +110,7 @@ class Tracker:
             self._new_incarnation(device, link)
             return
         duplicates = self._duplicates.setdefault(device, set())
-        if self._takes_over(link, holder):
+        if link.up and not holder.up:
             duplicates.discard(link.ifindex)
             duplicates.add(holder.ifindex)
             self._new_incarnation(device, link)
@@ -160,10 +158,3 @@ class Tracker:
             self._remove_device(device)
             self.by_index = {i: ln for i, ln in self.by_index.items() if self._key(ln) != device}
         self._updating = ()
-
-
-class SteadyTracker(Tracker):
-    """Where links share a MAC, the one that is the device stays so while it is in use."""
-
-    def _takes_over(self, link: Link, holder: Link) -> bool:
-        return link.up and not holder.up

@@ -315,15 +315,27 @@ class TestByMac:
         after = devices.scan_devices(before)
         assert reported(after) == {"removed": {self.MAC}, "added": {self.OTHER}}
 
-    def test_the_highest_ifindex_stands_for_a_shared_mac(self, host, devices):
+    def test_a_running_device_keeps_its_link_beside_another_with_its_mac(self, host, devices):
+        host.set("macvtap0", up=True)
+        first = devices.scan_devices()
+        host.add("macvtap1", "veth", address=self.MAC)  # a second macvtap would be refused
+        host.set("macvtap1", up=True)
+        second = devices.scan_devices(first)
+        host.delete("macvtap0")
+        third = devices.scan_devices(second)
+
+        assert reported(second) == {} and third.replugged == {self.MAC}
+        assert [scan.links[self.MAC].name for scan in (second, third)] == ["macvtap0", "macvtap1"]
+
+    def test_a_link_that_comes_up_takes_a_shared_mac_from_one_that_is_down(self, host, devices):
         first = devices.scan_devices()
         self.add("macvtap1", self.MAC)
         second = devices.scan_devices(first)
-        host.delete("macvtap1")
+        host.set("macvtap1", up=True)
         third = devices.scan_devices(second)
 
-        assert second.replugged == third.replugged == {self.MAC}
-        assert [scan.links[self.MAC].name for scan in (second, third)] == ["macvtap1", "macvtap0"]
+        assert reported(second) == {} and third.replugged == {self.MAC}
+        assert [scan.links[self.MAC].name for scan in (second, third)] == ["macvtap0", "macvtap1"]
 
     def test_a_mac_is_known_in_either_case(self, devices):
         before = devices.scan_devices()

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scanner import Link
-from scanner.core.tracker import SteadyTracker, Tracker
+from scanner.core.tracker import Tracker
 
 STEPS = st.lists(
     st.tuples(st.integers(1, 4), st.sampled_from([None, "a", "b"]), st.booleans(), st.booleans()),
@@ -19,11 +19,17 @@ def test_a_stamp_lasts_exactly_as_long_as_one_link_stands_for_the_device(steps):
     tracker, kernel, used, scanned = Tracker("mac"), {}, set(), {}
     for ifindex, mac, up, scan in steps:
         old_links, old_stamps = dict(tracker.links), dict(tracker.stamps)
+        is_news = kernel.get(ifindex) != link(ifindex, mac, up)
         kernel[ifindex] = mac and link(ifindex, mac, up)
         tracker.update(ifindex, kernel[ifindex])
 
-        standing = {each.mac: each for _, each in sorted(kernel.items()) if each}
-        assert tracker.links == standing and tracker.current == set(tracker.stamps) == set(standing)
+        standing, macs = tracker.links, {each.mac for each in kernel.values() if each}
+        assert tracker.current == set(tracker.stamps) == set(standing) == macs
+        assert all(each == kernel[each.ifindex] and each.mac == d for d, each in standing.items())
+        for device, old in old_links.items():
+            if (now := kernel[old.ifindex]) and now.mac == device:
+                gives_way = mac == device and up and not now.up and is_news
+                assert standing[device].ifindex == (ifindex if gives_way else old.ifindex)
         for device, stamp in tracker.stamps.items():
             if device in old_links and old_links[device].ifindex == standing[device].ifindex:
                 assert stamp == old_stamps[device]
@@ -55,8 +61,8 @@ def test_nothing_is_kept_of_dead_devices_even_without_a_scan():
     assert not any(value for value in vars(tracker).values() if isinstance(value, (dict, set)))
 
 
-def test_a_steady_tracker_keeps_the_link_that_is_in_use():
-    tracker, mac = SteadyTracker("mac"), "fa:16:3e:00:00:01"
+def test_a_device_keeps_the_link_that_is_in_use():
+    tracker, mac = Tracker("mac"), "fa:16:3e:00:00:01"
 
     def standing_after(ifindex, up):
         link = None if up is None else Link(f"macvtap{ifindex}", ifindex, mac, None, None, 1500, up)
