@@ -127,9 +127,26 @@ def test_references_that_each_double_the_last_are_refused(load, first, form, use
         load(f"[DEFAULT]\nk0 = {first}\n{chain}{user}\n")
 
 
-def test_references_in_a_circle_are_refused(load):
+@pytest.mark.parametrize("name", ["$host", "${scanner.host}", "$scanner.host"])
+def test_references_in_a_circle_are_refused(load, name):
     with pytest.raises(ConfigError, match=r"agent.conf:2: host: .* go round in a circle"):
-        load("[scanner]\nhost = $netns\nnetns = ${scanner.host}\n")
+        load(f"[scanner]\nhost = $netns\nnetns = {name}\n")
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("$host.example.com", "cmp1.example.com"),
+        ("${host}.example.com", "cmp1.example.com"),
+        ("$DEFAULT.host", "cmp1"),
+        ("$$host", "$host"),
+        ("$$$host", "$cmp1"),
+        (r"\$host", "$host"),
+        (r"\${DEFAULT.host}", "${DEFAULT.host}"),
+    ],
+)
+def test_an_option_may_name_its_namesake_in_the_default_section(load, written, meant):
+    assert load(f"[DEFAULT]\nhost = cmp1\n[scanner]\nhost = {written}\n").scanner.host == meant
 
 
 def test_a_value_of_endless_lines_is_refused(load):
