@@ -19,6 +19,8 @@ STATES = {
     PORT.device: State(True, PORT, 7, 7, plugged=True, attached=True, wired=PORT),
     "tap\udcff'": State(stamp=8, ifindex=8, plug_reason="added", wired=make_port(2), failed=True),
 }
+BOUND = vm_port(1, vif_type="bridge", bridge_name="br-provider", driver="linuxbridge")
+WITH_BINDINGS = State(True, BOUND, 7, 7, wired=make_port(1, vif_type="tap"))
 PLUGGED = PendingEvent("plugged", "added", PORT, 7)
 
 
@@ -40,14 +42,25 @@ def fill(path, events=1):
         return store.commit()
 
 
+def restore(path, *dumps):
+    for dump in dumps:
+        run_sql(Path(__file__).with_name(dump).read_text())(path)
+
+
 def test_a_file_of_format_1_opens_whole(tmp_path):
-    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as db:
-        db.executescript(Path(__file__).with_name("state_format_1.sql").read_text())
+    restore(tmp_path / "db", "state_format_1.sql")
 
     with opened(tmp_path / "db") as store:
         (event,) = store.read(0)
         assert (store.states, store.cursors, store.head) == (STATES, {"events": Cursor(1)}, 1)
         assert (event.event, event.port_id, event.server_id) == ("plugged", PORT.id, PORT.device_id)
+
+
+def test_a_file_of_format_1_may_hold_bindings_apart_from_their_ports(tmp_path):
+    restore(tmp_path / "db", "state_format_1.sql", "state_format_1_bindings.sql")
+
+    with opened(tmp_path / "db") as store:
+        assert store.states == {**STATES, PORT.device: WITH_BINDINGS}
 
 
 def test_what_is_committed_comes_back_and_what_is_only_staged_does_not(path):
@@ -111,18 +124,13 @@ def test_a_file_that_cannot_be_used_is_named_and_left_intact(path, harm, cause):
     assert path.read_bytes() == before
 
 
-def test_a_ports_binding_is_kept_where_an_older_release_does_not_look(path):
-    bound = vm_port(1, vif_type="bridge", bridge_name="br-provider", driver="linuxbridge")
-    state = State(True, bound, 7, 7, wired=make_port(1, vif_type="tap"))
+def test_a_ports_binding_is_kept(path):
     with opened(path) as store:
-        store.stage(bound.device, state, [])
+        store.stage(PORT.device, WITH_BINDINGS, [])
         store.commit()
 
     with opened(path) as store:
-        assert store.states == {bound.device: state}
-    assert json.loads(statefile.encode_state(state))["port"].keys() == {
-        *("id", "network_id", "device_id", "device_owner", "admin_state_up", "mtu")
-    }
+        assert store.states == {PORT.device: WITH_BINDINGS}
 
 
 @pytest.mark.parametrize("body", ["{", "[]", '{"device": "tap0"}', b"\xff\xfe\xfd", "device"])

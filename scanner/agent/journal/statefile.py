@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from scanner.agent.decide import State
-from scanner.agent.port import BINDING_FIELDS, Port
+from scanner.agent.port import Port
 from scanner.core.errors import ScannerError
 from scanner.core.text import describe, listing, printable
 from scanner.notify.event import Event
@@ -51,26 +51,16 @@ def encode_state(state: State) -> str:
     return json.dumps(
         {
             "bound": state.bound,
-            "port": state.port and _first_fields(state.port),
+            "port": state.port and vars(state.port),
             "ifindex": state.ifindex,
             "stale": state.stamp == _STALE,
             "plugged": state.plugged,
             "owed": state.plug_reason,
             "attached": state.attached,
-            "wired": state.wired and (state.wired == state.port or _first_fields(state.wired)),
+            "wired": state.wired and (state.wired == state.port or vars(state.wired)),
             "failed": state.failed,
-            # Apart from the ports, so that a release that does not know them can read the file.
-            "bindings": [_binding(state.port), _binding(state.wired)],
         }
     )
-
-
-def _first_fields(port: Port) -> dict[str, Any]:
-    return {name: value for name, value in vars(port).items() if name not in BINDING_FIELDS}
-
-
-def _binding(port: Port | None) -> dict[str, str]:
-    return {name: getattr(port, name) for name in BINDING_FIELDS if getattr(port, name, "")}
 
 
 def decode_event(seq: int, body: bytes) -> Event | None:
@@ -95,7 +85,7 @@ def outdated(state: State) -> State:
 
 def _decode_state(text: str) -> State:
     row: dict[str, Any] = json.loads(text)
-    binding, wired_binding = row.get("bindings", ({}, {}))
+    binding, wired_binding = row.get("bindings", ({}, {}))  # format 1 may hold them apart
     port = row["port"] and Port(**row["port"], **binding)
     wired = port if row["wired"] is True else row["wired"] and Port(**row["wired"], **wired_binding)
     return State(
