@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,16 +13,33 @@ import pytest
 from keystoneauth1 import session, token_endpoint
 
 from tests.fake_nova import FakeNova
-from tests.helpers import PATIENCE, ROOT, SERVER, make_event, vm_port
+from tests.helpers import PATIENCE, ROOT, SERVER, cannot_run, make_event, vm_port
+from tests.packaging.steps import RELEASE_0_2_0
 
 
-def block(page, word, language="python"):
-    blocks = re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (code,) = (code for code in blocks if word in code)
-    return code
+@pytest.fixture(params=[None, RELEASE_0_2_0], ids=["today", "0.2.0"])
+def block(request):
+    """Finds an example. Those that users may have copied from the last release must run too."""
+
+    def read(page):
+        if request.param is None:
+            return (ROOT / page).read_text()
+        status, text = subprocess.getstatusoutput(
+            shlex.join(["git", "-C", str(ROOT), "show", f"{request.param}:{page}"])
+        )
+        if status:
+            cannot_run("It needs git, and a clone with its history.")
+        return text
+
+    def block(page, word, language="python"):
+        blocks = re.findall(f"```{language}\n(.*?)```", read(page), re.DOTALL)
+        (code,) = (code for code in blocks if word in code)
+        return code
+
+    return block
 
 
-def test_the_loop_like_neutrons_keeps_a_failed_removal_and_ends_at_a_close(host):
+def test_the_loop_like_neutrons_keeps_a_failed_removal_and_ends_at_a_close(block, host):
     calls = []
 
     def plug(name):
@@ -49,7 +67,7 @@ def test_the_loop_like_neutrons_keeps_a_failed_removal_and_ends_at_a_close(host)
         ("docs/library.md", "asyncio.run", ["tap0 has no carrier"] * 2),
     ],
 )
-def test_the_loops(host, real_taps, page, word, printed):
+def test_the_loops(block, host, real_taps, page, word, printed):
     host.add_tap("tap0")
     command = [sys.executable, "-uc", block(page, word)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as program:
@@ -66,14 +84,14 @@ def test_the_loops(host, real_taps, page, word, printed):
     assert list(map(str.strip, lines)) == printed
 
 
-def test_the_unit_test():
+def test_the_unit_test(block):
     names = {}
     exec(block("docs/library.md", "def test_"), names)
 
     names["test_a_rebuild_is_a_replug"]()
 
 
-def test_the_agent_as_a_class(host, capsys):
+def test_the_agent_as_a_class(block, host, capsys):
     host.add_tap("tap3f2a9c1e-77")
     exec(block("docs/library.md", "agent.bind"), {})
 
@@ -81,7 +99,7 @@ def test_the_agent_as_a_class(host, capsys):
     assert host.link("tap3f2a9c1e-77").mtu == 1450
 
 
-def test_the_agent_as_a_command(host, real_taps, tmp_path):
+def test_the_agent_as_a_command(block, host, real_taps, tmp_path):
     script = block("docs/agent.md", "check-config", "sh")
     # iproute2 may not be installed, so the tap is made beforehand.
     script = re.sub("^ip tuntap.*", "", script, flags=re.M)
@@ -97,7 +115,7 @@ def test_the_agent_as_a_command(host, real_taps, tmp_path):
     assert "Bound ports: 1." in output and "ports: 1 plugged" in output
 
 
-def test_waiting_around_a_rebuild(host, capsys):
+def test_waiting_around_a_rebuild(block, host, capsys):
     hypervisor = SimpleNamespace(
         spawn=lambda port: host.boot(port.device, port.bridge),
         destroy=lambda port: host.delete(port.device),
@@ -107,7 +125,7 @@ def test_waiting_around_a_rebuild(host, capsys):
     assert capsys.readouterr().out == "['unplugged', 'plugged']\n"
 
 
-def test_waiting_for_both_kinds_of_port():
+def test_waiting_for_both_kinds_of_port(block):
     listeners, sent = [], []
 
     def plugged(port):
@@ -125,7 +143,7 @@ def test_waiting_for_both_kinds_of_port():
     assert sent == ["early", "late"]
 
 
-def test_telling_nova():
+def test_telling_nova(block):
     with contextlib.closing(FakeNova()) as nova:
         names = {
             "session": session.Session(token_endpoint.Token(nova.url, "token")),
@@ -136,7 +154,7 @@ def test_telling_nova():
         assert nova.events == [("port", "plugged")]
 
 
-def test_hotplug(neighbour):
+def test_hotplug(block, neighbour):
     maker = neighbour.host
     maker.add("eth0", "veth")
     appliance = SimpleNamespace(
@@ -148,3 +166,14 @@ def test_hotplug(neighbour):
     exec(block("docs/nova.md", "HotplugReconciler"), names)
 
     assert names["progress"].converged and maker.writer.find("eth0") is None
+
+
+@pytest.mark.parametrize("block", [RELEASE_0_2_0], indirect=True)
+def test_the_mixins_of_another_agent(block, host):
+    host.add_tap("tap0")
+    names = {"MyManager": object, "CommonAgentLoop": object}
+    exec(block("docs/neutron.md", "MyManager"), names)
+    manager = names["Manager"]()
+
+    with manager.device_scanner:
+        assert manager.get_all_devices() == {"tap0"}

@@ -5,7 +5,7 @@ import textwrap
 
 from tests.helpers import ROOT
 
-RELEASE_0_1_0 = "8b50840"  # its commit
+RELEASE_0_1_0, RELEASE_0_2_0 = "8b50840", "da79761"  # their commits
 
 
 def step(words):
