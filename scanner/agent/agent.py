@@ -14,7 +14,7 @@ from typing import Any
 
 from scanner.agent.bindings import Bindings
 from scanner.agent.bridges import BridgeWiring, keep_guests_out
-from scanner.agent.control import ControlServer, Message
+from scanner.agent.control import socket_of
 from scanner.agent.journal.delivery import Delivery, Subscriber
 from scanner.agent.journal.publisher import Publisher
 from scanner.agent.journal.store import Store
@@ -24,6 +24,7 @@ from scanner.agent.portsfile import PortsFile, PortsFileWatcher
 from scanner.agent.reconciler import Reconciler
 from scanner.agent.status import port_rows
 from scanner.agent.wiring import Wiring
+from scanner.control import ControlServer, Message
 from scanner.core.diff import DeviceInfo
 from scanner.core.errors import ConfigError, ScannerError
 from scanner.core.ports import BRIDGE_PREFIX, DEVICE_PREFIX
@@ -132,7 +133,7 @@ class Agent:
             if ports is not None:
                 self.set_ports(ports)
             if path is not None:
-                own(ControlServer(path, self._answer, store.renew_lock))
+                own(ControlServer(socket_of(path), self._answer, store.renew_lock))
             self._parts = parts.pop_all()
 
     def __enter__(self) -> Agent:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from scanner.agent.decide import PendingEvent, State
+from scanner.core.histogram import Histogram
 from scanner.notify.event import FAILED, PLUGGED, UNPLUGGED
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 300.0)
@@ -17,8 +16,7 @@ class Counters:
     def __init__(self) -> None:
         self.failed_attempts = 0
         self._events = dict.fromkeys((PLUGGED, UNPLUGGED, FAILED), 0)
-        self._buckets = [0] * (len(BUCKETS) + 1)
-        self._seconds = 0.0
+        self._time_to_plugged = Histogram(BUCKETS)
         self._pluggable_at: dict[str, float] = {}
 
     def count(
@@ -29,18 +27,13 @@ class Counters:
         for pending in events:
             self._events[pending.event] += 1
             if pending.event == PLUGGED:
-                self._buckets[bisect.bisect_left(BUCKETS, now - since)] += 1
-                self._seconds += now - since
+                self._time_to_plugged.add(now - since)
         if state.plug_reason and state.port and state.port.admin_state_up:
             self._pluggable_at[device] = since
 
     def report(self) -> dict[str, Any]:
-        limits = [*map(str, BUCKETS), "+Inf"]
         return {
             "events": self._events.copy(),
             "failed_attempts": self.failed_attempts,
-            "time_to_plugged": {
-                "buckets": dict(zip(limits, itertools.accumulate(self._buckets))),
-                "sum": self._seconds,
-            },
+            "time_to_plugged": self._time_to_plugged.report(),
         }

@@ -15,6 +15,7 @@ from scanner.agent.journal import statefile
 from scanner.agent.status import port_rows
 from scanner.cli.terminal import table
 from scanner.config.loading import Config
+from scanner.control import NoAgentError
 from scanner.core.errors import ScannerError
 from scanner.core.ports import normalize_id
 from scanner.core.text import printable
@@ -29,7 +30,7 @@ def status(config: Config, args: argparse.Namespace) -> int:
     path = Path(config.scanner.state_file).resolve()
     try:
         report = control.ask(path, {"ask": "status"}, LEAST_PATIENCE)
-    except control.NoAgentError as error:
+    except NoAgentError as error:
         report = _from_state_file(path, str(error))
     unknown: set[str] = set()
     if args.ports:
