@@ -24,6 +24,7 @@ LOG = logging.getLogger(__name__)
 
 Message = dict[str, Any]
 
+NEUTRON_SOCKETS = "l2-scanner-*.sock"  # under Neutron's state_path
 _CHECK_SECONDS = 1.0  # between the server's looks at its files
 
 
@@ -59,6 +60,18 @@ def ask(path: Path, question: Message, timeout: float, where: str) -> Message:
     if "refused" in answer:
         raise ScannerError(printable(answer["refused"]))
     return answer
+
+
+def is_listening(path: Path) -> bool:
+    try:
+        with unpatched("socket").socket(socket.AF_UNIX) as sock, _address(path) as address:
+            sock.setblocking(False)
+            sock.connect(address)
+    except (FileNotFoundError, ConnectionRefusedError):
+        return False
+    except OSError:  # it is hung, or another user's
+        pass
+    return True
 
 
 class ControlServer:
@@ -102,6 +115,9 @@ class ControlServer:
                     if not keep_file and is_same_file(self._path, made):
                         os.unlink(self._path)
 
+    def has_its_file(self) -> bool:
+        return self._listener is not None and is_same_file(self._path, self._listener[1])
+
     def _keep_listening(self) -> None:
         trouble, old = None, self._listener
         with self._lock:
@@ -109,7 +125,7 @@ class ControlServer:
                 return
             try:
                 self._claim()
-                if old is None or not is_same_file(self._path, old[1]):
+                if not self.has_its_file():
                     self._listener = self._listen()
             except (OSError, ScannerError, MemoryError) as error:
                 trouble = describe(error)

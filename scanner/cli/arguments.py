@@ -80,11 +80,21 @@ def _parser(oslo: argparse.ArgumentParser) -> argparse.ArgumentParser:
         )
         command.add_argument("--netns", metavar="NS", help="a network namespace's name or path")
     add("agent", daemon.run_agent, "wire ports and report their events")
-    command = add(
-        "status", status.status, "say why each port is not plugged", "[options] [PORT ...]"
+    command = add("status", status.status, "say why a port has no network", "[options] [PORT ...]")
+    formats = command.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print JSON")
+    formats.add_argument(
+        "--prometheus", action="store_true", help="print metrics for the textfile collector"
     )
-    command.add_argument("--json", action="store_true", help="print JSON")
-    command.add_argument("ports", nargs="*", metavar="PORT", help="only these devices or port ids")
+    command.add_argument(
+        "--check", action="store_true", help="exit with 1 and the reason unless all is sound"
+    )
+    command.add_argument(
+        "ports",
+        nargs="*",
+        metavar="PORT",
+        help="only these taps or port ids; under Neutron the start of an id will do",
+    )
     command = add(
         "wait",
         wait.wait,

@@ -1,9 +1,10 @@
-"""`status`, which asks a running agent, or else reads its state file."""
+"""`status`, which asks Neutron's agent or the standalone one, or else reads the state file."""
 
 from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -12,22 +13,34 @@ from typing import Any
 from scanner.agent import control
 from scanner.agent.agent import LEAST_PATIENCE
 from scanner.agent.journal import statefile
+from scanner.agent.journal.lock import is_held
 from scanner.agent.status import port_rows
+from scanner.cli import neutronstatus
 from scanner.cli.terminal import table
 from scanner.config.loading import Config
+from scanner.config.options import GROUP
+from scanner.config.statepath import state_path
 from scanner.control import NoAgentError
-from scanner.core.errors import ScannerError
+from scanner.core.errors import ConfigError, ScannerError
 from scanner.core.ports import normalize_id
 from scanner.core.text import printable
-
-_UNDER_NEUTRON = (
-    "this command asks only the standalone agent. If l2-scanner runs inside Neutron's agent here, "
-    "see the scanner_* entries of `openstack network agent show`, and that agent's log"
-)
 
 
 def status(config: Config, args: argparse.Namespace) -> int:
     path = Path(config.scanner.state_file).resolve()
+    is_standalone = os.path.exists(path) or os.path.exists(control.socket_of(path))
+    # A state file that no config names may only be left from a try of the standalone agent.
+    if (GROUP, "state_file") not in config.entries and not is_held(path):
+        folder = state_path(config.defaults)
+        if is_standalone:
+            with contextlib.suppress(ScannerError):
+                is_standalone = not neutronstatus.sockets(folder)
+        if not is_standalone and (os.path.exists(folder) or "state_path" in config.defaults):
+            return neutronstatus.status(folder, args)
+    if args.prometheus:
+        raise ConfigError(
+            "--prometheus is for Neutron's agent; the standalone one has metrics_port"
+        )
     try:
         report = control.ask(path, {"ask": "status"}, LEAST_PATIENCE)
     except NoAgentError as error:
@@ -40,8 +53,16 @@ def status(config: Config, args: argparse.Namespace) -> int:
         ]
         unknown = asked.difference(*((row["device"], row["port_id"]) for row in report["ports"]))
         report["errors"] += [f"{name} is neither a bound port nor a device" for name in unknown]
-    print(json.dumps(report, indent=2) if args.json else _for_people(report, args.ports))
-    return 0 if report["running"] and not unknown else 1
+    unwell = ("retrying", "failed", *(("waiting", "down", "unbound") if args.ports else ()))
+    reasons = [
+        f"{row['device']}: {row['why']}" for row in report["ports"] if row["state"] in unwell
+    ]
+    why = next(iter([*report["errors"], *reasons]), None) if args.check else None
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(neutronstatus.verdict(why) if args.check else _for_people(report, args.ports))
+    return 0 if report["running"] and not (unknown or why) else 1
 
 
 def _from_state_file(path: Path, why: str) -> dict[str, Any]:
@@ -49,7 +70,7 @@ def _from_state_file(path: Path, why: str) -> dict[str, Any]:
     report: dict[str, Any] = {"running": False, "pid": None, "seq": None, "unsaved_events": 0}
     report.update(errors=[why], scanner={}, counters={}, sinks=[], ports=[])
     if not os.path.exists(path):  # none ever ran
-        report["errors"].append(_UNDER_NEUTRON)
+        report["errors"].append("for Neutron's agent, give its neutron.conf with --config-file")
     try:
         contents = statefile.load(path)
     except ScannerError as error:

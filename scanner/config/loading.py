@@ -32,6 +32,7 @@ class Config:
     conf: cfg.ConfigOpts
     entries: dict[tuple[str, str], Entry]  # the last word on each section and key
     files: list[str]
+    defaults: dict[str, Entry]  # all of [DEFAULT], as it was written
 
     @property
     def scanner(self) -> Any:
@@ -92,7 +93,7 @@ def load(
                 file.write(f'[{entry.section}]\n{entry.key} = "{entry.value}"\n')
         file.flush()
         arguments = ["--config-file", f"/proc/self/fd/{file.fileno()}", *flags]
-        config = Config(conf, entries, files)
+        config = Config(conf, entries, files, defaults)
         # oslo.config would check the options that are also flags, and exit by itself.
         _check_flag_options(entries)
         try:

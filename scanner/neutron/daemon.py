@@ -20,6 +20,9 @@ from scanner.neutron.pipeline.jobs import Jobs
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.sleeper import Sleeper, around_each_rpc
 from scanner.neutron.pipeline.steps import is_deactivation_here
+from scanner.neutron.status.health import Health
+from scanner.neutron.status.report import Reporter
+from scanner.neutron.status.service import Service
 from scanner.neutron.upkeep import Upkeep
 
 LOG = logging.getLogger(__name__)
@@ -41,6 +44,8 @@ class Daemon:
         self._sleeper = Sleeper(self._links)
         self.jobs = Jobs(self._activity, self._sleeper.wake, clock)
         self._batches = Batches(loop, self._backlog, self._links, self.jobs, clock)
+        self.health = Health(loop, self._activity, self.jobs, clock)
+        self._status: Service | None = None
         self._upkeep: Upkeep | None = None
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
@@ -59,6 +64,8 @@ class Daemon:
                     self._pass_and_sleep()
                 self._finish_fetched_devices()
         finally:
+            if self._status:
+                self._status.close()
             self._ended.set()
 
     def stop(self) -> None:
@@ -84,9 +91,9 @@ class Daemon:
 
     def add_to_heartbeat(self, configuration: dict[str, Any]) -> None:
         """Put our part in the heartbeat, and warn if the loop is stuck."""
-        if stuck := self._activity.stuck(self.jobs.unanswered()):
+        if stuck := self.health.stuck():
             LOG.warning("The agent's loop has been stuck %s", stuck)
-        scanner, waits = self._links.scanner, self._backlog.waits()
+        scanner, waits = self._links.scanner, [w.seconds for w in self._backlog.waiting().values()]
         counters = {"waiting": len(waits), "longest_wait": round(max(waits, default=0), 1)}
         counters.update({} if scanner is None else vars(scanner.stats))
         if upkeep := self._upkeep:
@@ -97,12 +104,15 @@ class Daemon:
     def make_pass(self) -> float:
         """Do what can be done now, or some of it. Return the seconds to sleep."""
         loop, filters, began = self._loop, self._batches.filters, self._clock()
+        self.health.passed_at = began
         is_start = self._endpoint is not loop.rpc_callbacks
         if is_start or loop.fullsync or self._links.read() or self._clock() >= self._scan_at:
             self._scan_into_backlog(is_start)
         self.jobs.take_answers()
-        if self._upkeep:
+        if self._upkeep and self._status:
             self._upkeep.check()
+            self.health.is_connected = self._upkeep.reconnects.is_connected()
+            self._status.check()
         blocker = "the first filters of the running ports" if filters.unclaimed else None
         self._activity.blocked_by(blocker)
         end = self._clock() + _LONGEST_PASS
@@ -112,7 +122,12 @@ class Daemon:
             loop.iter_num += 1  # the first sync is through, so the agent counts as started
         # A wait that has ended since the pass began may have been looked at a moment too soon.
         due = [at for at in self._backlog.due_times() + filters.due_times() if at > began]
-        due += self.jobs.due_times() + (self._upkeep.due_times() if self._upkeep else [])
+        due += [
+            at
+            for part in (self.jobs, self._upkeep, self._status)
+            if part is not None
+            for at in part.due_times()
+        ]
         seconds = min([self._scan_at, *due]) - self._clock()
         return 0.0 if is_busy or loop.fullsync else max(0.0, seconds)
 
@@ -163,6 +178,12 @@ class Daemon:
         if loop._scanner_repairs is not None and self._upkeep is None:
             parts = self._backlog, self._batches, self._links, self.jobs, self._activity
             self._upkeep = Upkeep(loop, *parts, self._sleeper.wake, self._clock)
+            reporter = Reporter(
+                loop, self._backlog, self._batches, self._upkeep, self.health, self._clock
+            )
+            self._status = Service(reporter, self._upkeep.look_now, self._sleeper.wake, self._clock)
+        if self._status:
+            self._status.open(loop.agent_binary)
         self._endpoint = loop.rpc_callbacks
         around_each_rpc(self._endpoint, self._hearing)
         self._scan_at = 0.0  # for the RPCs that came before that

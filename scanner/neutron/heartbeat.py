@@ -30,14 +30,14 @@ def update(
         "parked_devices": len(parked),
         **{f"scanner_{name}": count for name, count in counters.items()},
     }
-    lists = {"scanner_parked": parked, "scanner_damage": damage}
+    lists = {"scanner_parked": dict(sorted(parked.items(), key=str)), "scanner_damage": damage}
     ours.update({key: {} for key in lists})
     for key in ours:
         configuration.pop(key, None)
     for key, value in ours.items():
         _add_if_it_fits(configuration, configuration, key, value)
     for key, causes in lists.items():
-        for name in sorted(causes, key=str)[:_MOST_NAMED]:
+        for name in list(causes)[:_MOST_NAMED]:
             _add_if_it_fits(configuration, ours[key], printable(name), causes[name][:_MOST_TEXT])
 
 

@@ -78,4 +78,5 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             self.__daemon.add_to_heartbeat(self.agent_state["configurations"])
         except Exception:  # it would end the heartbeat for good
             LOG.exception("Cannot add the scanner's part to the heartbeat")
-        super()._report_state()
+        with self.__daemon.health.heartbeat():
+            super()._report_state()

@@ -73,9 +73,13 @@ class Upkeep:
             LOG.exception("Cannot look for damage")
             self._rest_until = self._clock() + _REST_AFTER_A_FAULT
 
+    def look_now(self) -> None:
+        with self._activity.doing("looking for damage"):
+            self.repairs.look_now()
+
     def standing(self) -> list[Difference]:
-        """Return all that is wrong with the host. Any thread."""
-        found = self.repairs.standing()
+        """Return all that is wrong with the host, what affects most ports first. Any thread."""
+        found = sorted(self.repairs.standing(), key=lambda difference: -len(difference.taps))
         if error := self.catch_up.error:
             what = f"messages may have been lost in a reconnect, and catching up fails: {error}"
             found.append(Difference("catching up", what, ()))

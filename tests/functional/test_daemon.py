@@ -331,7 +331,9 @@ def test_status_says_when_no_agent_runs(running):
 def test_status_says_where_to_look_on_a_host_that_never_ran_one(daemon):
     result = daemon.run("status")
 
-    assert result.returncode == 1 and "openstack network agent show" in result.stdout
+    assert (
+        result.returncode == 1 and "no agent" in result.stdout and "neutron.conf" in result.stdout
+    )
 
 
 def test_systemd_hears_of_readiness_liveness_and_the_stop(daemon, tmp_path):

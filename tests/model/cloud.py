@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 
 from tests.model.host import start_agent
 from tests.model.kernel import Kernel
@@ -56,6 +57,15 @@ class Cloud:
     def damage(self):
         return self.heartbeat()["scanner_damage"]
 
+    def status(self, *ports):
+        """Return what `l2-scanner status` is told."""
+        service = self.loop._scanner_daemon._status
+        service._wake, service._rest_until = service.check, 0
+        return json.loads(json.dumps(service.answer({"ask": "status", "ports": ports})))
+
+    def named(self):
+        return {row["tap"] for row in self.status()["ports"] if row["why"]}
+
     def set_repair(self, is_on):
         self.loop._scanner_repairs = is_on
 
@@ -72,6 +82,8 @@ class Cloud:
         heartbeat = self.heartbeat()
         assert heartbeat["scanner_waiting"] == 0
         assert all("undoing" in what for what in heartbeat["scanner_damage"].values())
+        disabled = {port.device for port in server.ports.values() if not port.is_enabled}
+        assert self.named() == disabled.intersection(kernel.links)
         networks = {port.network for port in server.ports.values() if port.device in kernel.links}
         ours, stock = kernel.state(networks), self._fresh_stock_kernel().state(networks)
         for name, (bridge, mtu, up, _) in ours["links"].items():

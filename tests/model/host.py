@@ -17,6 +17,7 @@ from scanner.neutron.catchup.reader import Reader
 from scanner.neutron.host import flows
 from scanner.neutron.linuxbridge import conntrack
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
+from scanner.neutron.status.service import Service
 from tests.model.agent import make_loop
 from tests.model.server import FLOODING, HOST, LOCAL_IP
 
@@ -129,6 +130,7 @@ def start_agent(kernel, server, clock, monkeypatch, is_ours=True):
     monkeypatch.setattr("scanner.neutron.host.kernel.Kernel", kernel.open)
     monkeypatch.setattr(flows.Cutter, "start", lambda _, *what: kernel.note_checked_flows(*what))
     monkeypatch.setattr(Reader, "_rpc", server)
+    monkeypatch.setattr(Service, "open", lambda *_: None)
     bases = (ScannerLoopMixin, CommonAgentLoop) if is_ours else (CommonAgentLoop,)
     loop = make_loop(bases, (OurManager if is_ours else Manager)(kernel), clock, most=4)
     loop.plugin_rpc = loop.sg_plugin_rpc = loop.state_rpc = server

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class _Connection(NamedTuple):
+    channel: Any
+    connected: bool
 
 
 class Reconnects:
@@ -13,12 +19,20 @@ class Reconnects:
         self._loop = loop
         self._channels: dict[Any, Any] = {}
 
+    def is_connected(self) -> bool:
+        return all(connection.connected for _, connection in self._connections())
+
     def has_happened(self) -> bool:
         """Tell whether any listener has reconnected since the last call."""
         happened = False
+        for server, connection in self._connections():
+            if channel := connection.channel:
+                happened |= self._channels.setdefault(server, channel) is not channel
+                self._channels[server] = channel
+        return happened
+
+    def _connections(self) -> Iterator[tuple[Any, _Connection]]:
         for server in getattr(self._loop.connection, "servers", ()):
             with contextlib.suppress(AttributeError):  # not listening now, or not RabbitMQ
-                if channel := server.listener._poll_style_listener.conn.connection.channel:
-                    happened |= self._channels.setdefault(server, channel) is not channel
-                    self._channels[server] = channel
-        return happened
+                connection = server.listener._poll_style_listener.conn.connection
+                yield server, _Connection(connection.channel, connection.connection.connected)

@@ -185,9 +185,9 @@ class _Network:
         )
         what = f"no security group is in force on {self.name}, as {switches} is off"
         if remedy := self._filtering(bridge):
-            return Difference(subject, what, self.taps, remedy, is_hole=True)
+            return Difference(subject, what, self.wanted.filtered, remedy, is_hole=True)
         advice = "set it to 1" if self.host.can_filter_bridges else "run: modprobe br_netfilter"
-        return Difference(subject, what, self.taps, (), advice, is_hole=True)
+        return Difference(subject, what, self.wanted.filtered, (), advice, is_hole=True)
 
     def _filtering(self, bridge: Bridge) -> list[Action]:
         """The host's own switch is the operator's, so only the bridge's is set."""

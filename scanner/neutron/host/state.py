@@ -29,6 +29,7 @@ class Network(NamedTuple):
     uplink: str | None  # the bridge's way out
     parent: str | None  # the host's link under the uplink; for a flat network, the uplink itself
     taps: Mapping[str, bool]  # by device, whether its port is enabled
+    filtered: Collection[str] = ()  # the taps that have security groups
     programs: Set[str] = frozenset()  # those of `IPTABLES` that must see the bridge's traffic
     tunnel: Tunnel | None = None
     local_ip: str | None = None

@@ -102,11 +102,12 @@ class Wanted:
         )
         if not self._has_bridges:
             return network
-        is_filtered = firewall and not firewall.filtered_ports.keys().isdisjoint(ports)
+        filtered = [tap for tap in ports if firewall and tap in firewall.filtered_ports]
         owner = self._steps.segment_owners.get(segment_of(details), network.id)
         network = network._replace(
             bridge=manager.get_bridge_name(network.id),
-            programs=_programs(firewall) if is_filtered else frozenset(),
+            filtered=filtered,
+            programs=_programs(firewall) if filtered else frozenset(),
             has_segment=kind == "local" or owner == network.id,
         )
         if mapped := manager.bridge_mappings.get(physical):

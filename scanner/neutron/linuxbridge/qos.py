@@ -21,6 +21,10 @@ class Policies:
     def known(self) -> dict[str, Any]:
         return dict(self._extension.policy_map.known_policies) if self._is_loaded else {}
 
+    def of(self, details: Mapping[str, Any]) -> Any:
+        """Return the policy that was last applied to a port, if any."""
+        return self._extension.policy_map.get_port_policy(details) if self._is_loaded else None
+
     def update(self, old: Any, new: Any) -> None:
         """Apply the server's version of a policy, unless a message has replaced `old` since."""
         with self.lock():

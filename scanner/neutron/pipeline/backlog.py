@@ -38,6 +38,24 @@ class Step(enum.IntEnum):
     FETCH = enum.auto()  # its details
 
 
+_TURNS = {
+    Step.DOWN: "to be reported down",
+    Step.UNFILTER: "to lose its filters",
+    Step.PROTECT: "to get its anti-spoofing",
+    Step.WIRE: "to be wired",
+    Step.REPORT: "to be reported",
+    Step.FILTER: "to get its filters",
+    Step.FETCH: "to be fetched",
+}
+_WAITS_FOR = {
+    Step.DOWN: "the server to take its down report",
+    Step.UNFILTER: "iptables and ebtables",
+    Step.PROTECT: "ebtables",
+    Step.WIRE: "its wiring",
+    Step.REPORT: "the server to take its report",
+    Step.FILTER: "the server to send its security groups",
+    Step.FETCH: "the server to send its details",
+}
 SET_UP = Step.FILTER, Step.FETCH
 AFTER_FETCH = Step.PROTECT, Step.WIRE, Step.REPORT
 
@@ -76,6 +94,13 @@ class Work:
     unfilter_at: float = 0.0
     batch_limits: dict[Any, int] = dataclasses.field(default_factory=dict)  # by failed step
     ticket: int = -1  # of its one valid entry in a queue or among the timers
+
+
+class Waiting(NamedTuple):
+    what: str  # it waits for
+    seconds: float
+    failure: Failure | None
+    retry_in: float
 
 
 class Kind(NamedTuple):
@@ -233,14 +258,20 @@ class Backlog:
         """Return the times at which `take` may have more to give. Some may be past."""
         return [self._paused_until, *(at for at, *_ in self._timers[:1])]
 
-    def waits(self) -> list[float]:
-        """Return how long each device has waited, but for those that only keep their filters."""
-        now = self._clock()
-        return [
-            now - work.since
-            for work in self._work.copy().values()  # the heartbeat's thread calls this
-            if work.todo != {Step.UNFILTER} or work.running
-        ]
+    def waiting(self) -> dict[Any, Waiting]:
+        """Leave out the devices that only keep their filters. Any thread."""
+        now, found = self._clock(), {}
+        for device, work in self._work.copy().items():
+            step, failure = (
+                work.running or min(work.todo.copy(), default=None),
+                self.ledger.failures.get(device),
+            )
+            if step and (step is not Step.UNFILTER or work.running or failure):
+                what = _WAITS_FOR[step] if work.running else f"its turn {_TURNS[step]}"
+                found[device] = Waiting(
+                    what, now - work.since, failure, self.ledger.wait_for(device)
+                )
+        return found
 
     def has_untried_work(self) -> bool:
         return any(

@@ -22,9 +22,10 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from scanner.core.histogram import Histogram
 from scanner.core.retry import Clock
 from scanner.core.text import describe, listing, printable
 from scanner.core.timings import DELETE_GRACE
@@ -53,6 +54,8 @@ class Batches:
         self.steps = Steps(loop)
         self.filters = Filters(loop, clock)
         self.faults = Faults(loop, backlog, self.steps, self.filters, clock)
+        self.time_to_active = Histogram((0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 300.0))
+        self.devices: Collection[Any] = ()  # of the last scan
         self._loop = loop
         self._backlog = backlog
         self._links = links
@@ -62,7 +65,7 @@ class Batches:
         self._uses_their_steps = self._was_groups_turn = False
 
     def note_scan(self, scan: Mapping[str, Any]) -> None:
-        self._scan = scan
+        self._scan, self.devices = scan, scan["current"]
         self.filters.cut_connections(scan["removed"])
         if not self._uses_their_steps and not theirs.is_known_loop(self._loop):
             self._uses_their_steps = True
@@ -171,6 +174,7 @@ class Batches:
             self._links.note_wired(port.details)
             if work.has_appeared:
                 seconds = self._clock() - work.since
+                self.time_to_active.add(seconds)
                 name = printable(work.device)
                 LOG.info("Device %s is ACTIVE, %.1f s after it appeared", name, seconds)
         self._backlog.end_round(work)

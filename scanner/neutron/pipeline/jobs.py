@@ -57,6 +57,7 @@ class Jobs:
 
     def __init__(self, activity: Activity, wake: Callable[[], None], clock: Clock) -> None:
         self.most = 0  # with 0, each call is made on the loop's thread
+        self.answered_at: float | None = None  # by the server, last
         self._limit = 1
         self._activity = activity
         self._wake = wake
@@ -86,6 +87,8 @@ class Jobs:
         while self._answered:
             flight = self._answered.popleft()
             self._flights.remove(flight)
+            if not (flight.error or flight.call.is_local):
+                self.answered_at = self._clock()
             if isinstance(flight.error, ServerError):
                 self._fall()
             elif flight.shows_health:

@@ -9,9 +9,10 @@ from __future__ import annotations
 import dataclasses
 import logging
 import re
+import time
 from collections.abc import Callable, Collection, Generator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from scanner.core.text import listing, printable
 from scanner.neutron.linuxbridge.l2population import L2Population
@@ -29,11 +30,17 @@ class StepError(Exception):
     """A step failed without an exception of its own."""
 
 
+class Report(NamedTuple):
+    status: str
+    at: float  # wall-clock time
+
+
 @dataclasses.dataclass
 class Port:
     details: Details
     is_plugged: bool = False
     is_given_up: bool = False  # the server has deleted it or its network, or bound it elsewhere
+    reported: Report | None = None  # last, since its link came
 
     @property
     def may_use_any_address(self) -> bool:
@@ -65,13 +72,13 @@ class Steps:
     def remember(self, details: Details) -> bool:
         """Take the server's word on a device, and tell whether it has a port on this host."""
         device = details["device"]
-        self.ports.pop(device, None)
+        old = self.ports.pop(device, None)
         if "port_id" in details:
             if device in self._listed:  # or its search would pass over every other port
                 self._forget(device)
             self._listed.add(device)
             LOG.info("Port %s updated. Details: %s", printable(device), details)
-            self.ports[device] = Port(details)
+            self.ports[device] = Port(details, reported=old.reported if old else None)
             # From now on a change to its network updates it.
             entry = {"port_id": details["port_id"], "device": device}
             self._loop.network_ports[details["network_id"]].append(entry)
@@ -124,6 +131,7 @@ class Steps:
             yield Call(what, partial(loop.plugin_rpc.update_device_up, *arguments))
         elif port.details["admin_state_up"]:
             yield Call(what, partial(loop.plugin_rpc.update_device_down, *arguments))
+        port.reported = Report("ACTIVE" if port.is_up else "DOWN", time.time())
         yield _for_extensions(device, partial(self._tell_of_update, device, port.details))
         if not port.is_plugged:
             raise StepError("plug_interface returned False; the agent's log says why")

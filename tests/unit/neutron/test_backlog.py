@@ -99,7 +99,7 @@ def test_endless_news_does_not_starve_a_sync(backlog, clock):
 
 def test_a_removal_is_reported_at_once_and_loses_its_filters_later(backlog, clock):
     scan(backlog, removed=["a"])
-    assert steps(backlog) == [Step.DOWN] and backlog.waits() == []
+    assert steps(backlog) == [Step.DOWN] and not backlog.waiting()
 
     clock.now += 5
     assert steps(backlog) == []

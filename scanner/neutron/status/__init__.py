@@ -1,0 +1,1 @@
+"""Answers `l2-scanner status`."""
