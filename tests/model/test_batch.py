@@ -50,7 +50,8 @@ def test_the_loop_never_sleeps_through_a_wait_that_ends_during_a_pass(
 
     monkeypatch.setattr(type(clock), "__call__", read)
     for reading in range(20):  # of the clock, at which the wait is over
-        steps, agent = [], Agent(calls)
+        steps = []
+        agent = Agent(calls)
         agent.loop.polling_interval = 600
         agent.create("a", "b")
         agent.run(10)
