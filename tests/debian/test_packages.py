@@ -163,7 +163,7 @@ def test_the_upgrade_from_a_copy_that_pip_installed(stack, debian):
     assert debian.run("python3 -c 'import scanner; print(scanner.__version__)'") == "0.1.0\n"
     debian.run("apt remove l2-scanner")
 
-    debian.run(step("pip uninstall") + step("apt install ./"))
+    debian.run(step("pip uninstall", "CHANGELOG.md") + step("apt install ./"))
     restart(debian, scanner.__version__)
 
     assert vm.status() == "ACTIVE"

@@ -1,4 +1,4 @@
-"""The commands in docs/install.md."""
+"""The commands in docs/install.md and in the changelog."""
 
 import re
 import textwrap
@@ -8,8 +8,8 @@ from tests.helpers import ROOT
 RELEASE_0_1_0, RELEASE_0_2_0 = "8b50840", "da79761"  # their commits
 
 
-def step(words):
+def step(words, page="docs/install.md"):
     """Return the one block of shell commands that has `words`."""
-    blocks = re.findall("```sh\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)
+    blocks = re.findall("```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (block,) = (block for block in blocks if words in block)
     return textwrap.dedent(block)

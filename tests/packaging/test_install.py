@@ -1,6 +1,7 @@
 """Needs git and a package index. It installs what is committed."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -56,6 +57,12 @@ def test_an_install_gives_a_working_command(tmp_path, built, pattern):
     assert b"Neutron is not installed" in launcher.stderr
 
 
+def test_the_changelog_starts_with_this_version():
+    releases = re.findall("^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+
+    assert releases[0] == scanner.__version__
+
+
 @pytest.fixture
 def usr(tmp_path):
     """A virtual environment that has the libraries which Neutron would have brought."""
@@ -89,7 +96,7 @@ def test_the_steps_for_rdo_work_under_python_s(usr, built):
     on_rdo(f"python3 -m pip install --quiet git+{ROOT.as_uri()}@{RELEASE_0_1_0}")
     assert found() == "0.1.0 0.1.0\n" and found("-s") == ""
 
-    on_rdo(step("pip uninstall") + step("dnf install"))
+    on_rdo(step("pip uninstall", "CHANGELOG.md") + step("dnf install"))
     assert found() == found("-s") == THIS_VERSION_ALONE
 
     on_rdo(step("pip uninstall"))
