@@ -1,17 +1,22 @@
 """The steps in docs/install.md, on Debian 12's own packages, under its own systemd."""
 
+import collections
 import contextlib
 import re
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import scanner
 from tests.debian.debian import CLONE, Debian
 from tests.functional.conftest import NO_NAMESPACES
-from tests.helpers import cannot_run
+from tests.helpers import ROOT, cannot_run
+from tests.neutron.flows import Flow, are_joined
+from tests.neutron.frames import Wire, arp_request
 from tests.neutron.stack import HOST, TRANSPORT, running
-from tests.packaging.steps import RELEASE_0_1_0, step
+from tests.packaging.steps import RELEASE_0_1_0, RELEASE_0_2_0, step
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -31,12 +36,19 @@ def stack(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def deb(stack, tmp_path_factory):
-    """The package, built on a machine of its own."""
+def dist(stack, tmp_path_factory):
+    """The folder with this package and that of 0.2.0, built on a machine of their own."""
     with contextlib.closing(Debian(stack, tmp_path_factory.mktemp("builder"))) as builder:
         builder.boot("--private-network")
         builder.run(step("build-deb"), CLONE)
-        return builder.root / CLONE / f"dist/l2-scanner_{scanner.__version__}_all.deb"
+        stack.run("git", "-C", builder.root / CLONE, "checkout", "--quiet", RELEASE_0_2_0)
+        builder.run("tools/build-deb", CLONE)
+        return builder.root / CLONE / "dist"
+
+
+@pytest.fixture(scope="module")
+def deb(dist):
+    return dist / f"l2-scanner_{scanner.__version__}_all.deb"
 
 
 @pytest.fixture
@@ -103,6 +115,24 @@ def test_the_deb_is_not_tied_to_debians_python_or_libraries(stack, deb, tmp_path
     assert first_lines == {"#!/usr/bin/python3"}
 
 
+def test_lintian_finds_no_error_but_the_missing_licence(stack, deb):
+    if not shutil.which("lintian"):
+        cannot_run("It needs lintian.")
+    report = stack.run("lintian", "--allow-root", "--fail-on", "none", deb)
+
+    assert re.findall("^E: l2-scanner: (.*)", report, re.MULTILINE) == ["no-copyright-file"]
+
+
+def test_the_deb_has_the_manual_and_the_changelog_with_all_that_they_link_to(stack, deb, tmp_path):
+    stack.run("dpkg-deb", "--extract", deb, tmp_path)
+    manual = tmp_path / "usr/share/doc/l2-scanner"
+
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")):
+        packaged = manual / page.relative_to(ROOT)
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", packaged.read_text()):
+            assert (packaged.parent / target).exists(), f"{page.name} links to {target}"
+
+
 def test_the_switch_with_running_ports_and_the_way_back(stack, debian):
     libraries = debian.run(LIBRARIES)
     restart(debian, None)
@@ -151,24 +181,61 @@ def test_the_switch_with_running_ports_and_the_way_back(stack, debian):
     assert debian.run("systemctl show -P NRestarts neutron-linuxbridge-agent") == "0\n"
 
 
-def test_the_upgrade_from_a_copy_that_pip_installed(stack, debian):
-    debian.pip_install(RELEASE_0_1_0)
+@contextlib.contextmanager
+def sending_frames(vms, listener):
+    """Yield a count of the frames that were sent, by whether they were spoofed and arrived."""
+    counts, ended = collections.Counter(), threading.Event()
+
+    def send():
+        while not ended.wait(0.002):
+            for vm in vms:
+                good, spoofed = arp_request(vm.mac, vm.address), arp_request(vm.mac, "10.0.66.66")
+                arrived = Wire(vm.guest, listener.guest).passed(good, spoofed)
+                counts["good", good in arrived] += 1
+                counts["spoofed", spoofed in arrived] += 1
+
+    with ThreadPoolExecutor() as pool:
+        sender = pool.submit(send)
+        try:
+            yield counts
+        finally:
+            ended.set()
+        sender.result()
+
+
+def test_running_ports_lose_no_frame_in_the_upgrade_from_0_2_0(stack, debian, dist):
+    shutil.copy(dist / "l2-scanner_0.2.0_all.deb", debian.root / "opt")
+    debian.run(step("apt install ./"), "opt")
     debian.set(AGENT_INI, "agent", "extensions = l2_scanner")
-    restart(debian, "0.1.0")
-    vm = stack.booted()
-    old_rules = rules(stack, vm)
+    restart(debian, "0.2.0")
+    listener = stack.booted(port_security_enabled=False)
+    vms = [stack.booted(security_groups=[stack.add_group("tcp")]) for _ in range(2)]
+    for vm in vms:
+        stack.until(lambda vm=vm: are_joined(vm, listener))
+    old_rules, flow = [rules(stack, vm) for vm in vms], Flow(listener, vms[0])
+    assert flow.open()
 
-    # The .deb alone would change nothing.
-    debian.run(step("apt install ./"))
-    assert debian.run("python3 -c 'import scanner; print(scanner.__version__)'") == "0.1.0\n"
-    debian.run("apt remove l2-scanner")
+    with sending_frames(vms, listener) as frames:
+        debian.run(step("apt install ./"))
+        restart(debian, scanner.__version__)
 
-    debian.run(step("pip uninstall", "CHANGELOG.md") + step("apt install ./"))
-    restart(debian, scanner.__version__)
+    assert frames.keys() == {("good", True), ("spoofed", False)}, frames
+    assert flow.passes() and [rules(stack, vm) for vm in vms] == old_rules
+    assert all(vm.status() == "ACTIVE" and "unplugged" not in vm.news() for vm in vms)
 
-    assert vm.status() == "ACTIVE"
-    assert rules(stack, vm) == old_rules and "unplugged" not in vm.news()
-    assert not list(debian.root.glob("usr/local/**/*scanner*"))
+
+def test_the_changelogs_step_removes_a_copy_that_would_hide_the_deb(stack, deb, tmp_path):
+    version = "python3 -c 'import scanner; print(scanner.__version__)'"
+    with contextlib.closing(Debian(stack, tmp_path)) as debian:
+        shutil.copy(deb, debian.root / "root")
+        debian.boot("--private-network")
+        debian.pip_install(RELEASE_0_1_0)
+        debian.run(step("apt install ./"))
+        assert debian.run(version) == "0.1.0\n"
+
+        debian.run(step("pip uninstall", "CHANGELOG.md"))
+        assert debian.run(version) == f"{scanner.__version__}\n"
+        assert not list(debian.root.glob("usr/local/**/*scanner*"))
 
 
 def test_the_check_fails_on_a_hung_agent(stack, debian):
