@@ -21,7 +21,7 @@ def serve_api(port):
 
 
 def macvtap_agent(*flags):
-    """Neutron 29's own command, but for the fault that makes it hang before its extensions."""
+    """Neutron's own command, but for the fault that hangs it from 27 on."""
     from neutron.cmd.plugins import macvtap_neutron_agent as command
 
     from scanner.neutron.launch import stop_privsep

@@ -24,6 +24,8 @@ from tests.neutron.vm import Vm
 RELEASE = int(importlib.metadata.version("neutron").split(".")[0])
 # Neutron dropped the linuxbridge agent after 25.
 KINDS = ["linuxbridge", "macvtap"] if RELEASE <= 25 else ["macvtap"]
+# Without eventlet, Neutron's own command hangs before it loads any extension.
+NEEDS_LAUNCHER = RELEASE >= 27
 RABBITMQ = Path("/usr/lib/rabbitmq/bin/rabbitmq-server")
 MARIADB = Path("/usr/sbin/mariadbd")
 BIN = Path(sys.executable).parent
@@ -254,7 +256,7 @@ class Stack:
         )
         if launcher:
             program = [BIN / f"l2-scanner-{self.kind}-agent"]
-        elif RELEASE <= 25:
+        elif not NEEDS_LAUNCHER:
             program = [BIN / f"neutron-{self.kind}-agent"]
         else:
             program = [sys.executable, "-m", "tests.neutron.server", "macvtap_agent"]

@@ -5,7 +5,7 @@ import pytest
 
 from tests.functional.conftest import NO_NAMESPACES
 from tests.helpers import cannot_run
-from tests.neutron.stack import KINDS, RELEASE, running
+from tests.neutron.stack import KINDS, NEEDS_LAUNCHER, running
 
 OURS = ["l2_scanner"]
 linuxbridge_only = "linuxbridge" in KINDS  # for a module's `__test__`
@@ -29,7 +29,7 @@ def server(tmp_path_factory):
 def stack(request, server):
     """The stack with our agent of each kind, started in the documented way."""
     server.start_empty(request.param)
-    if RELEASE > 25:
+    if NEEDS_LAUNCHER:
         server.start_agent(launcher=True)
     else:
         others = ["qos"] if request.param == "linuxbridge" else []

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import scanner
-from tests.neutron.stack import BIN, KINDS, PATIENCE, RELEASE
+from tests.neutron.stack import BIN, KINDS, NEEDS_LAUNCHER, PATIENCE, RELEASE
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -28,15 +28,22 @@ def stack(server):
     return server
 
 
+WAYS = {
+    "extension": {"extensions": ["l2_scanner"]},
+    "launcher": {"launcher": True},
+    "both": {"extensions": ["l2_scanner"], "launcher": True},
+}
+
+
 @pytest.mark.parametrize(
-    "how",
+    "way",
     [
-        pytest.param({}, id="extension", marks=pytest.mark.each_release),
-        pytest.param({"launcher": True}, id="both", marks=pytest.mark.newest_only),
+        pytest.param("launcher" if NEEDS_LAUNCHER else "extension", marks=pytest.mark.each_release),
+        pytest.param("both", marks=pytest.mark.newest_only),
     ],
 )
-def test_it_takes_over_once_reloads_on_sighup_and_ends_on_sigterm(stack, how):
-    stack.start_agent(extensions=["l2_scanner"], settings="[scanner]\nmax_atempts = 3\n", **how)
+def test_it_takes_over_once_reloads_on_sighup_and_ends_on_sigterm(stack, way):
+    stack.start_agent(settings="[scanner]\nmax_atempts = 3\n", **WAYS[way])
     agent, vm = stack.processes["agent"], stack.booted()
     vm.rebuild(same_ifindex=True)
 
