@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
 import os
@@ -34,6 +35,16 @@ def stop_privsep() -> None:
             context.stop()
 
 
+def _mutate_config_on_sighup() -> None:
+    """Neutron asks for that, but oslo.service 4.3 does not pass it on to cotyledon.
+
+    The files would be read again, and a changed `debug` would have no effect.
+    """
+    from cotyledon import oslo_config_glue
+
+    oslo_config_glue.setup = functools.partial(oslo_config_glue.setup, reload_method="mutate")
+
+
 def _launch(agent: str) -> None:
     binary = f"neutron-{agent}-agent"
     entry = _stock_entry(binary, agent)
@@ -54,6 +65,7 @@ def _launch(agent: str) -> None:
             _exit(agent, str(error), 2 if isinstance(error, ConfigError) else 1)
         if "eventlet" not in entry.__name__:
             stop_privsep()
+            _mutate_config_on_sighup()
         return stock_launch(conf, loop, *args, **kwargs)
 
     entry.agent_main.service = SimpleNamespace(launch=launch)
