@@ -26,6 +26,7 @@ _CHAIN_ATTRIBUTES = {
 }
 _CONNECTION, _GET_CONNECTIONS, _DELETE_CONNECTION = 0x100, 0x101, 0x102
 _ORIGINAL, _ZONE, _ADDRESSES, _PROTOCOL, _NESTED = 1, 18, 1, 2, 0x8000
+_STATUS, _EXPECTED = 3, 0x1
 _NOTICE_BUFFER = 32 << 20  # a restore of 6,000 rules takes several MiB
 
 
@@ -93,10 +94,15 @@ class Connections:
         self._reader, self._writer = Channel(None, _NETFILTER), Channel(None, _NETFILTER)
 
     def in_zones(self) -> Iterator[tuple[Flow, bytes]]:
-        """Yield each connection outside the default zone, and what `delete` needs for it."""
+        """Yield each connection outside the default zone, and what `delete` needs for it.
+
+        One that a helper expected, such as FTP's data, is left out: its first packet was RELATED.
+        """
         for kind, _, body in self._reader.request(_GET_CONNECTIONS, NLM_F_DUMP, bytes(4)):
             attributes = body[_HEADER_BYTES:]
             if kind == _CONNECTION and (zone := messages.attribute(attributes, _ZONE)):
+                if (_number(attributes, _STATUS) or 0) & _EXPECTED:
+                    continue
                 original = messages.attribute(attributes, _ORIGINAL) or b""
                 key = messages.pack(_ORIGINAL | _NESTED, original) + messages.pack(_ZONE, zone)
                 yield _flow(int.from_bytes(zone, "big"), original), body[:_HEADER_BYTES] + key

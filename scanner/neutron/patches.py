@@ -11,6 +11,7 @@ It changes, for as long as the process lives:
   out of a message the entries that the kernel has already.
 - `_delete_vif_mac_rules` of `arp_protect`, in `ebtables`, since it hangs Neutron 21.0.
 - `_process` of the firewall's conntrack manager, in `conntrack`, to sift what it queues.
+- `_apply` of the firewall's iptables manager, in `applies`, to see what it had to put right.
 - In `launch`: `service` in the agent's module, to get at the loop before it starts; and
   `sys.argv[0]` and oslo.log's `_get_binary_name`, so that config files and the log file keep
   the stock agent's name. Without eventlet it also stops Neutron's privsep daemons, once.

@@ -125,7 +125,7 @@ class Kernel:
 
     def apply(self, manager):
         self.may_fail("iptables")
-        self.netfilter.apply(manager)
+        return self.netfilter.apply(manager)
 
     def note_cut(self, ports, rule, remote_ips=None):
         if rule["direction"] == "ingress":

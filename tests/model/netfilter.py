@@ -71,7 +71,8 @@ class Netfilter:
         return [f"*{table}", *chains, *self.rules(program, [table]), "COMMIT"]
 
     def apply(self, manager):
-        """Neutron's `_apply`, without its slow diff."""
+        """Neutron's `_apply`, without its slow diff. It returns only some of its commands."""
+        commands = []
         for program, tables in (("iptables", manager.ipv4), ("ip6tables", manager.ipv6)):
             for name, table in tables.items() if program == "iptables" or manager.use_ipv6 else ():
                 if program == "iptables" and name in self.unprintable:
@@ -82,7 +83,11 @@ class Netfilter:
                         line = re.sub(r"(?<=--mac-source )\S+", lambda mac: mac[0].lower(), line)
                         chain, _, rule = line.removeprefix("-A ").removeprefix(":").partition(" ")
                         chains.setdefault(chain, []).extend([rule] * line.startswith("-A"))
+                old = self.tables[program][name]
+                commands += [f":{chain} - [0:0]" for chain in chains.keys() - old.keys()]
+                commands += ["-I FORWARD 1"] * (chains.get("FORWARD") != old.get("FORWARD"))
                 self.load(program, name, chains)
+        return commands
 
     def execute(self, command, text):
         self.commands.append(command)

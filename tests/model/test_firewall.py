@@ -54,6 +54,14 @@ def test_what_sends_no_notice_is_mended_within_fifteen_seconds(
     assert "within 15 s: ebtables, ip6tables, ipsets, iptables" in caplog.text
 
 
+def test_rules_and_the_sets_that_they_need_are_back_together(cloud, netfilter, caplog):
+    for what in ("iptables", "ipsets"):
+        netfilter.flush(what)
+    cloud.run(0.5)
+
+    assert "Cannot repair" not in caplog.text and netfilter.sets and cloud.kernel.rules()
+
+
 def test_a_reload_of_rules_from_before_a_vm_was_made(cloud, ports, netfilter):
     saved = netfilter.snapshot()
     cloud.kernel.delete(ports[0].device)
@@ -66,6 +74,22 @@ def test_a_reload_of_rules_from_before_a_vm_was_made(cloud, ports, netfilter):
     cloud.assert_all_is_right()
     assert set(cloud.kernel.checked_flows) == {new.address}
     assert ports[0].id[:10] not in str(netfilter.tables)
+
+
+@pytest.mark.parametrize("harm", ["none", "reload", "accept"])
+def test_flows_are_checked_though_neutrons_own_update_closed_the_hole(cloud, ports, harm, caplog):
+    netfilter = cloud.kernel.netfilter
+    saved = netfilter.snapshot()
+    (new,) = cloud.boot()
+    cloud.run(5)
+    if harm == "reload":
+        netfilter.reload(saved, ["iptables"])
+    elif harm == "accept":
+        netfilter.change("iptables", "filter", f"-I FORWARD {ACCEPT_ALL}")
+    cloud.boot()
+    cloud.run(5)
+
+    assert (new.address in cloud.kernel.checked_flows) == (harm != "none") and not repairs(caplog)
 
 
 @pytest.mark.parametrize("harm", ["-R {} 2 -j ACCEPT", "-I {} -j RETURN", "swap"])

@@ -135,7 +135,7 @@ class CatchUp:
                     self._loop.mgr.ensure_port_admin_state(device, False)
             elif is_idle and port.is_up:
                 same[device] = port
-        self._backlog.add_updates(changed.intersection(ports), [Step.FILTER])
+        self._backlog.add_updates(changed & {*ports, *records}, [Step.FILTER])
         self.held |= changed
         self._release()
         return unchanged

@@ -373,19 +373,19 @@ def in_sets(
     users: Mapping[str, Collection[str]],
 ) -> Iterator[Difference]:
     """`found` tells of each member whether it matches: "nomatch" is an operator's block (2)."""
-    for name, members in wanted.items():
-        present = found.get(name, {})
-        missing = members - present.keys()
-        extra = {member for member in present.keys() - members if present[member]}
-        if name not in found:
-            what = "is gone"
-        elif extra or missing:
+    if gone := wanted.keys() - found.keys():  # together, as all of iptables waits for them
+        changes = tuple((name, True, tuple(sorted(wanted[name])), ()) for name in sorted(gone))
+        taps = {tap for name in gone for tap in users[name]}
+        remedy = [Action(Verb.WRITE_SETS, "", changes)]
+        yield Difference("ipsets", f"the ipsets [{listing(gone, 3)}] are gone", taps, remedy)
+    for name in (name for name in wanted if name in found):
+        missing = wanted[name] - found[name].keys()
+        extra = {member for member in found[name].keys() - wanted[name] if found[name][member]}
+        if extra or missing:
             what = f"has {listing(extra, 3)}" if extra else f"lacks {listing(missing, 3)}"
-        else:
-            continue
-        change = name not in found, tuple(sorted(missing)), tuple(sorted(extra))
-        subject, remedy = f"ipset {name}", [Action(Verb.WRITE_SET, name, change)]
-        yield Difference(subject, f"{subject} {what}", users[name], remedy, is_hole=bool(extra))
+            change = name, False, tuple(sorted(missing)), tuple(sorted(extra))
+            subject, remedy = f"ipset {name}", [Action(Verb.WRITE_SETS, name, (change,))]
+            yield Difference(subject, f"{subject} {what}", users[name], remedy, is_hole=bool(extra))
 
 
 def is_tunnel_wired(network: Network, host: Observed) -> bool:

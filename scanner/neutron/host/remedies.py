@@ -16,6 +16,8 @@ from scanner.neutron.linuxbridge.l2population import FLOODING_MAC
 from scanner.neutron.linuxbridge.qos import Policies
 from scanner.neutron.linuxbridge.root import execute
 
+_SetChange = tuple[str, bool, Sequence[str], Sequence[str]]  # name, is gone, missing, extra
+
 
 class Remedies:
     def __init__(self, manager: Any, policies: Policies, links: Links) -> None:
@@ -79,13 +81,14 @@ class Remedies:
             lines += [f"*{table}", *commands, "COMMIT"]
         execute([f"{program}-restore", "--noflush", "--wait", "5"], "\n".join([*lines, ""]))
 
-    def write_set(self, name: str, change: tuple[bool, Sequence[str], Sequence[str]]) -> None:
-        """It is changed in place, as an operator may have swapped it for a larger one."""
-        is_gone, missing, extra = change
-        family = "inet6" if name.startswith("NIPv6") else "inet"
-        lines = [f"create {name} hash:net family {family}"] if is_gone else []
-        lines += [f"del {name} {member}" for member in extra]
-        lines += [f"add {name} {member}" for member in missing]
+    def write_sets(self, _: str, changes: Iterable[_SetChange]) -> None:
+        """A set is changed in place, as an operator may have swapped it for a larger one."""
+        lines = []
+        for name, is_gone, missing, extra in changes:
+            family = "inet6" if name.startswith("NIPv6") else "inet"
+            lines += [f"create {name} hash:net family {family}"] if is_gone else []
+            lines += [f"del {name} {member}" for member in extra]
+            lines += [f"add {name} {member}" for member in missing]
         execute(["ipset", "restore", "-exist"], "\n".join([*lines, ""]))
 
     def add_entries(self, vxlan: str, entries: Iterable[Entry]) -> None:

@@ -10,15 +10,15 @@ import collections
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from scanner.core.retry import Clock, RetryLedger, RetryPolicy
 from scanner.core.text import describe, printable
-from scanner.neutron.host import flows
+from scanner.neutron.host import applies, flows
 from scanner.neutron.host.remedies import Remedies
-from scanner.neutron.host.state import EBTABLES, Action, Difference
-from scanner.neutron.host.survey import ENTRIES, FIREWALL, LIMITS, LINKS, BusyError, Survey
+from scanner.neutron.host.state import EBTABLES, IPTABLES, Action, Difference
+from scanner.neutron.host.survey import ENTRIES, FIREWALL, LIMITS, LINKS, SETS, BusyError, Survey
 from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.steps import Steps
 
@@ -93,6 +93,8 @@ class Repairs:
 
     def check(self) -> None:
         """Look wherever a look is due, and make at most one repair."""
+        if firewall := self._filters.firewall:
+            applies.watch(firewall.iptables, lambda: self._check_flows(firewall.filtered_ports))
         self._hear()
         now = self._clock()
         for area in self._polls:
@@ -102,6 +104,8 @@ class Repairs:
             if due[0] == LINKS and not self._is_firewall_checked:
                 self._look_at(*FIREWALL, LINKS)  # no guest goes onto a bridge without its filters
                 self._is_firewall_checked = True
+            elif due[0] in IPTABLES:
+                self._look_at(SETS)  # a rule needs its set, and those send no notice
             if due := self._next_repair(self._clock()):
                 self._repair(*due)
         self._hear()  # a look takes in link changes, and then they no longer wake the loop
@@ -268,10 +272,13 @@ class Repairs:
         holes = {subject: each for subject, each in found.items() if each.is_hole}
         for subject in self._holes.keys() - holes.keys():
             self.look_soon(LINKS)
-            if self.is_on and subject != EBTABLES:
-                self._filters.unchecked_flows.update(self._holes[subject].taps)
+            if subject != EBTABLES:
+                self._check_flows(self._holes[subject].taps)
         self._holes = holes
         self._cut_flows()
+
+    def _check_flows(self, taps: Iterable[str]) -> None:
+        self._filters.unchecked_flows.update(taps if self.is_on else ())
 
     def _cut_flows(self) -> None:
         taps, firewall = self._filters.unchecked_flows, self._filters.firewall

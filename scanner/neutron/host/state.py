@@ -117,7 +117,7 @@ class Verb(enum.Enum):
     SET_MTU = enum.auto()
     DELETE = enum.auto()
     WRITE_RULES = enum.auto()
-    WRITE_SET = enum.auto()
+    WRITE_SETS = enum.auto()
     ADD_ENTRIES = enum.auto()
     DELETE_ENTRIES = enum.auto()
     SET_LIMIT = enum.auto()
