@@ -77,7 +77,8 @@ class WakeupFd:
         # The descriptor goes with the last reference, so that a `set` that meets
         # a `close` cannot write to a number that has been reused.
         self._closer = weakref.finalize(pipe, os.close, fd)
-        self._closer.atexit = False
+        # The stubs of the last mypy for Python 3.9 take this for read-only.
+        self._closer.atexit = False  # type: ignore[misc, unused-ignore]
 
     def fileno(self) -> int:
         return pipe.fileno() if (pipe := self._pipe) else -1
