@@ -168,11 +168,13 @@ def test_hotplug(block, neighbour):
     assert names["progress"].converged and maker.writer.find("eth0") is None
 
 
-@pytest.mark.parametrize("block", [RELEASE_0_2_0], indirect=True)
-def test_the_mixins_of_another_agent(block, host):
+@pytest.mark.parametrize(
+    ("block", "page"), [(None, "mixins"), (RELEASE_0_2_0, "neutron")], indirect=["block"]
+)
+def test_the_mixins_of_another_agent(block, page, host):
     host.add_tap("tap0")
     names = {"MyManager": object, "CommonAgentLoop": object}
-    exec(block("docs/neutron.md", "MyManager"), names)
+    exec(block(f"docs/{page}.md", "MyManager"), names)
     manager = names["Manager"]()
 
     with manager.device_scanner:
