@@ -100,7 +100,6 @@ def _for_people(
                 yield f"warning: {printable(agent['why'])}"
         yield from ["\n\n".join(map(_port, ports[:_MOST_ROWS]))] if ports else []
         return
-    yield from ["\n\n".join(map(_host, agents))] if agents else []
     # Ports with one cause stand once, so that a second cause is not pushed off the screen.
     by_cause: dict[str, list[Message]] = collections.defaultdict(list)
     for row in (row for row in ports if row["why"]):
@@ -109,6 +108,8 @@ def _for_people(
         (first["port_id"], first["tap"] + f" +{len(more)}" * bool(more), first["state"], why)
         for why, (first, *more) in by_cause.items()
     ]
+    in_table = {row[-1] for row in rows[:_MOST_ROWS]}
+    yield from ["\n\n".join(_host(agent, in_table) for agent in agents)] if agents else []
     if rows:
         yield ""
         yield table(("PORT", "TAP", "STATE", "WHY"), rows[:_MOST_ROWS])
@@ -116,7 +117,7 @@ def _for_people(
         yield "--json lists every port."
 
 
-def _host(agent: Message) -> str:
+def _host(agent: Message, in_table: set[str]) -> str:
     server, states = agent["server"], sorted(agent["states"].items())
     answered = server["answered_ago"]
     waits = ", ".join(f"{count} for {what}" for what, count in agent["waiting"].items())
@@ -141,7 +142,7 @@ def _host(agent: Message) -> str:
     ]
     if agent["age"] > 2:
         fields.append(("note", "the agent is busy, so this is as of its last look at the host"))
-    differences = agent["differences"]
+    differences = [each for each in agent["differences"] if each["what"] not in in_table]
     fields += [
         ("wrong", f"{d['what']} ({_ports(d['ports'])})") for d in differences[:_MOST_DIFFERENCES]
     ]

@@ -17,6 +17,7 @@ class Port:
     is_enabled: bool = True
     status: str = "DOWN"
     shared_addresses: tuple = ()
+    profile: dict = None
     host: str = HOST  # a far port has the address of its host's tunnel
 
     def __post_init__(self):
@@ -45,7 +46,7 @@ class Port:
             **dict.fromkeys(("qos_policy_id", "qos_network_policy_id")),
             fixed_ips=[Object(ip_address=self.address)],
             security_group_ids=set(self.groups),
-            bindings=[Object(host=self.host, status="ACTIVE")],
+            bindings=[Object(host=self.host, status="ACTIVE", profile=self.profile)],
         )
 
 

@@ -131,6 +131,15 @@ def test_a_port_whose_tap_goes_while_it_asks_for_the_table_ends_down(cloud):
     assert port.status == "DOWN" and port.device not in cloud.kernel.links
 
 
+def test_a_port_that_is_migrating_is_not_reported_for_the_tables_sake(cloud):
+    boot_on(cloud, "net1").profile = {"migrating_to": "there"}
+    cloud.server.calls.clear()
+    cloud.lose_messages(lambda: None)
+    cloud.run(40)
+
+    assert cloud.server.calls.keys() == {"read", "groups"}
+
+
 def test_hosts_that_reconnect_together_do_not_call_together(cloud, ports):
     waits = set()
     for _ in range(20):

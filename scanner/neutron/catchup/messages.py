@@ -133,7 +133,7 @@ class CatchUp:
                 if not new.admin_state_up and device in self._loop.mgr.get_all_devices():
                     port.details = {**old, "admin_state_up": False}  # even if the rest is held
                     self._loop.mgr.ensure_port_admin_state(device, False)
-            elif is_idle and port.is_up:
+            elif is_idle and port.is_up and not _is_migrating(new):
                 same[device] = port
         self._backlog.add_updates(changed & {*ports, *records}, [Step.FILTER])
         self.held |= changed
@@ -171,7 +171,8 @@ class CatchUp:
 def _wiring(details: Details) -> tuple[object, ...]:
     pairs = details.get("allowed_address_pairs") or ()
     return (
-        *map(details.get, ("admin_state_up", "device_owner", "mac_address")),
+        *map(details.get, ("admin_state_up", "device_owner")),
+        details["mac_address"].lower(),
         *map(details.get, ("qos_policy_id", "qos_network_policy_id")),
         details.get("port_security_enabled", True),
         {fixed["ip_address"] for fixed in details.get("fixed_ips", ())},
@@ -183,12 +184,17 @@ def _wiring_now(port: Any) -> tuple[object, ...]:
     """The same, of Neutron's object."""
     pairs = port.allowed_address_pairs or ()
     return (
-        *(port.admin_state_up, port.device_owner, str(port.mac_address)),
+        *(port.admin_state_up, port.device_owner, str(port.mac_address).lower()),
         *(port.qos_policy_id, port.qos_network_policy_id),
         port.security.port_security_enabled if port.security else True,
         {str(fixed.ip_address) for fixed in port.fixed_ips or ()},
-        {(str(pair.mac_address), _network(pair.ip_address)) for pair in pairs},
+        {(str(pair.mac_address).lower(), _network(pair.ip_address)) for pair in pairs},
     )
+
+
+def _is_migrating(port: Any) -> bool:
+    """If such a port has moved by then, the server tells Nova of our report, as of a plug."""
+    return any((binding.profile or {}).get("migrating_to") for binding in port.bindings or ())
 
 
 def _network(address: object) -> object:

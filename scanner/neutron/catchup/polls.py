@@ -98,7 +98,7 @@ class Polls:
             return
         ports = [
             FarPort(
-                mac=str(port.mac_address),
+                mac=str(port.mac_address).lower(),
                 addresses={str(fixed.ip_address) for fixed in port.fixed_ips},
                 is_here=is_bound_here(port),
                 is_on_many_hosts=port.device_owner in _ON_MANY_HOSTS,

@@ -28,6 +28,7 @@ LOG = logging.getLogger(__name__)
 _LOOK_EVERY = 13.0  # a full host takes up to 2 more to restore
 _SLOW_AREAS = {ENTRIES: 2 * _LOOK_EVERY, LIMITS: 4 * _LOOK_EVERY}
 _LINKS_SETTLE = 0.3  # for whatever changes a link to finish
+_PORTS_SETTLE = 2.0  # for a port that has been fetched to be wired
 # A script that flushes the tables and then deletes their chains would fail if we came between.
 _QUIET, _LONGEST_SETTLE = 0.25, 0.6
 _REST_PER_PORT, _LONGEST_REST = 0.01, 1.5  # after a look at tables that were whole
@@ -76,6 +77,7 @@ class Repairs:
         self._woken = dict.fromkeys(survey.found, math.inf)  # when the look for a change is due
         self._first_notices: dict[str, float] = {}
         self._rests: dict[str, float] = {}
+        self._port_count = 0
         self._is_firewall_checked = False  # since the links were last looked at
 
     @property
@@ -149,6 +151,10 @@ class Repairs:
             self._wake_for(LINKS, now + _LINKS_SETTLE)
         if links.has_a_tunnel_changed:
             self._wake_for(ENTRIES, now + _LINKS_SETTLE)
+        if self._port_count != len(self._steps.ports):  # a restart changes no link
+            self._port_count = len(self._steps.ports)
+            for area in (LINKS, ENTRIES):
+                self._wake_for(area, now + _PORTS_SETTLE)
         links.has_changed = links.has_a_tunnel_changed = False
 
     def _wake_for(self, area: str, at: float) -> None:
