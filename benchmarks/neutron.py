@@ -16,7 +16,7 @@ from tests.neutron.frames import Wire, arp_request
 from tests.neutron.stack import sql
 
 BURST, VNIS = 200, (1, 2, 3, 4)
-IDLE = 300  # seconds, so that it holds one look at every chain of the firewall
+IDLE = 156  # seconds: three of the longest period at which the agent looks at anything
 
 
 def tap(turns, vms):
@@ -82,6 +82,37 @@ def idle(turns, vms):
         turns.note(agent, {"idle CPU, with privsep and its programs, %": 100 * used / IDLE})
 
 
+def firewall(turns, vms):
+    plugged_times(turns.stack, vms, lambda: turns.start("ours"))
+    repairs.openings(turns, vms[0])
+    repairs.busy_writer(turns)
+
+
+def catch_up(turns, vms):
+    """What the server pays for our catch-up, and for the restart that a stock agent needs."""
+    stack = turns.stack
+    (group,) = stack.api("GET", f"ports/{vms[0].id}")["port"]["security_groups"]
+    stack.start_empty("linuxbridge")
+    for vm in vms:
+        stack.api("PUT", f"ports/{vm.id}", {"port": {"security_groups": []}})
+    networks = [stack.add_network(network_type="vxlan", segmentation_id=100 + n) for n in range(20)]
+    vms = [vm for n in networks for vm in stack.ports(10, network_id=n, security_groups=[group])]
+    turns.start("ours")
+    plugged_times(stack, vms, lambda: [vm.boot() for vm in vms])
+    for agent in turns:
+        before, events = server_cpu(stack), len(stack.nova.events)
+        plugged_times(stack, vms, lambda agent=agent: turns.start(agent))
+        if agent == "ours":
+            stack.stop("rabbitmq")
+            stack.start_rabbitmq()
+            stack.until(lambda: "Catching up" in stack.log(), every=0.02)
+            before, events = server_cpu(stack), len(stack.nova.events)
+            stack.until(lambda: "Caught up" in stack.log())
+            time.sleep(2.5)  # for any event
+        figures = {"the server's CPU, s": server_cpu(stack) - before}
+        turns.note(agent, {**figures, "events for Nova": len(stack.nova.events) - events})
+
+
 def repair(turns, vms):
     plugged_times(turns.stack, vms, lambda: turns.start("ours"))
     repairs.main(turns, dict(zip(VNIS, vms[:: BURST // len(VNIS)])))
@@ -138,8 +169,8 @@ def removal(stack, vms):
     return seconds
 
 
-WITH_RUNNING_VMS = restart, idle, repair
-ROWS = tap, burst, *WITH_RUNNING_VMS
+WITH_RUNNING_VMS = restart, idle, firewall, repair
+ROWS = tap, burst, *WITH_RUNNING_VMS, catch_up
 
 
 def main(options, rows):

@@ -2,10 +2,12 @@
 
 import collections
 import functools
+import subprocess
 import time
 
 from benchmarks import measure
 from tests.neutron import damage
+from tests.neutron.flows import Flow, are_joined
 from tests.neutron.other_host import OtherHost
 
 
@@ -17,7 +19,7 @@ def main(turns, vms):
             theirs = other.boot(vm.network, port_security_enabled=False)
             stack.until(lambda vni=vni, mac=theirs.mac: mac in stack.forwarding(vni))
         for _ in range(count):
-            for harm in (flush, links, mtu, lost_message, lost_calls):
+            for harm in (links, mtu, lost_message, lost_calls):
                 turns.rest()
                 for what, value in harm(stack, vms).items():
                     seconds[what].append(value)
@@ -31,12 +33,49 @@ def waited_for(stack, condition):
     return time.monotonic() - start
 
 
-def flush(stack, vms):
-    before, logged = damage.firewall(stack), len(stack.log())
-    damage.flush_all(stack)
-    unseen = waited_for(stack, lambda: "Repairing" in stack.log()[logged:])
-    restore = waited_for(stack, lambda: damage.firewall(stack) == before)
-    return {"all tables are flushed": unseen + restore, "of which after it is seen": restore}
+def openings(turns, vm):
+    """How long a new port passes a forbidden packet, ten times after each harm."""
+    stack, seconds = turns.stack, collections.defaultdict(list)
+    (group,) = stack.api("GET", f"ports/{vm.id}")["port"]["security_groups"]
+    peer = stack.booted(network_id=vm.network, port_security_enabled=False)
+    harms = {
+        "a reload of older rules": damage.save(stack),
+        "iptables -F": lambda: stack.run("iptables", "-F"),
+    }
+    harms["a flush of all tables and sets"] = lambda: damage.flush_all(stack)
+    new = stack.booted(network_id=vm.network, security_groups=[group])
+    assert are_joined(peer, new) and not Flow(peer, new, "udp").open()
+    for what, harm in harms.items():
+        for _ in range(10):
+            turns.rest()
+            time.sleep(3)  # or it counts as a program that keeps undoing the repair
+            start = last = time.monotonic()
+            harm()
+            assert Flow(peer, new, "udp").passes()
+            while Flow(peer, new, "udp").passes():
+                last = time.monotonic()
+                time.sleep(0.02)
+            seconds[what].append(last - start)
+    rows = [
+        (what, f"{max(values):.2f}", measure.median_and_range(values))
+        for what, values in seconds.items()
+    ]
+    measure.show("Seconds for which a port is open", ("after", "worst of ten", "median"), rows)
+    stack.host.delete_all([peer.name, new.name])
+
+
+def busy_writer(turns):
+    """Another program changes its own rule at the top of FORWARD ten times a second."""
+    turns.rest()
+    before, start = sum(turns.agent_cpu()), time.monotonic()
+    for number in range(400):
+        time.sleep(max(0, start + number / 10 - time.monotonic()))
+        rule = "FORWARD", "-s", "203.0.113.66", "-j", "DROP"
+        subprocess.run(["iptables", "-D" if number % 2 else "-I", *rule], check=True)
+    share = 100 * (sum(turns.agent_cpu()) - before) / (time.monotonic() - start)
+    print(
+        f"Beside a busy writer the agent and its programs take {share:.1f}% of a core", flush=True
+    )
 
 
 def links(stack, vms):
@@ -88,11 +127,7 @@ def lost_calls(stack, vms):
         change_mtu(stack, vm)
         stack.until(lambda: stack.log()[logged:].count("updated. Details") > 16, 60)
 
-    def is_through():
-        heartbeat = stack.heartbeat()
-        is_fresh = heartbeat["scanner_repairs"] == stack.log().count("Repairing ")
-        return is_fresh and not heartbeat["scanner_waiting"]
-
     (seconds,) = lost_message(stack, vms, update).values()
-    stack.until(is_through, 600, every=2)  # the lost calls hold their ports until they time out
+    # The lost calls hold their ports until they time out.
+    stack.until(lambda: "waiting:  nothing" in damage.status(stack).stdout, 600, every=2)
     return {"the same, with calls in flight": seconds}
