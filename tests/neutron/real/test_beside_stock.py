@@ -7,6 +7,7 @@ import itertools
 import os
 import random
 import re
+from functools import partial
 
 import pytest
 
@@ -37,6 +38,7 @@ class History:
             **{g: f"group{n}" for n, g in enumerate(self.groups)},
         }
         self.vms, self.theirs = [], []
+        self.harms, self.reload = [], damage.save(stack)
         self.allow_all()
         self.boot_on_the_other_host()
         self.burst(10)
@@ -118,10 +120,16 @@ class History:
             self.revoke()
 
     def harm(self, chance):
-        if chance.random() < 0.4:
-            if chance.random() < 0.5:
-                damage.flush_all(self.stack)
-            chance.choice(damage.TO_LINKS)(self.stack, self.vms[0].bridge, self.vni)
+        """Each kind comes in turn. The rules that a reload brings are those of one event ago."""
+        reload, self.reload = self.reload, damage.save(self.stack)
+        if not self.harms:
+            to_links = [*damage.TO_LINKS, damage.delete_the_entries]
+            to_links = [partial(h, bridge=self.vms[0].bridge, vni=self.vni) for h in to_links]
+            self.harms = [*damage.TO_RULES, *to_links, None, None]
+            chance.shuffle(self.harms)
+        harm = self.harms.pop()
+        harm(self.stack) if harm else reload()
+        damage.status(self.stack)  # or what sends no notice would take up to a minute
 
     def state(self):
         """Return all that can be read without sending a packet, as lines free of ids."""

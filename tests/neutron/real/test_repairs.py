@@ -1,4 +1,4 @@
-"""Something else on the host undoes the agent's work, and the agent puts it right."""
+"""Something else on the host undoes the agent's work. It puts that right, and does no harm."""
 
 import re
 
@@ -8,6 +8,7 @@ from tests.neutron import damage
 from tests.neutron.flows import Flow, are_joined
 from tests.neutron.other_host import ADDRESS, OtherHost
 from tests.neutron.real.conftest import OURS, limit, linuxbridge_only, rules, slow_policy
+from tests.neutron.stack import LOCAL_IP, sql
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.traffic]
 __test__ = linuxbridge_only
@@ -24,6 +25,7 @@ def stack(server):
     server.start_empty("linuxbridge")
     damage.flush_all(server)  # what earlier agents have left would not come back
     server.run("ip", "link", "add", "wire", "up", "type", "veth", "peer", "name", "switch")
+    server.host.set("switch", up=True)
     server.start_agent(extensions=["qos", *OURS], settings=SETTINGS)
     yield server
     server.stop("agent")
@@ -36,9 +38,14 @@ def network(stack):
 
 
 @pytest.fixture(scope="module")
-def theirs(stack, network):
+def other(stack):
     with OtherHost(stack) as other:
-        yield other.boot(network, port_security_enabled=False)
+        yield other
+
+
+@pytest.fixture(scope="module")
+def theirs(other, network):
+    return other.boot(network, port_security_enabled=False)
 
 
 @pytest.fixture
@@ -46,8 +53,10 @@ def vms(stack, network, theirs):
     """Two ports that let in TCP, and ICMP from each other. Nova must hear no unplug of them."""
     group = stack.add_group("tcp")
     stack.allow(group, "icmp", remote_group_id=group)
+    damage.hide_the_host(stack, f"brq{network[:11]}")
     vms = [stack.booted(network_id=network, security_groups=[group]) for _ in range(2)]
     stack.until(lambda: all(are_joined(theirs, vm) for vm in vms))
+    stack.until(lambda: "waiting:  nothing" in damage.status(stack).stdout)
     yield vms
     assert not any("unplugged" in vm.news() for vm in vms)
     stack.host.delete_all([vm.name for vm in vms])
@@ -58,20 +67,118 @@ def repairs(stack, start):
     return re.findall("Repairing (.*)", stack.log()[start:])
 
 
-def test_a_flushed_firewall_is_restored(stack, vms, theirs):
-    def state():
-        return damage.firewall(stack)
+def group_of(stack, vm):
+    return stack.api("GET", f"ports/{vm.id}")["port"]["security_groups"][0]
 
-    before, start = state(), len(stack.log())
-    assert not Flow(theirs, vms[0], "udp").open()
+
+ACCEPT_ALL = "FORWARD -m physdev --physdev-is-bridged -j ACCEPT"
+SWITCH = "sysctl -w net.bridge.bridge-nf-call-iptables"
+OPENINGS = {
+    "flush": ("iptables -F", "true"),
+    "flush all": (damage.FLUSH, "true"),
+    "accept": (f"iptables -I {ACCEPT_ALL}", f"iptables -D {ACCEPT_ALL}"),
+    "switch": (f"{SWITCH}=0", f"{SWITCH}=1"),
+}
+
+
+@pytest.mark.parametrize("how", OPENINGS)
+def test_an_opened_firewall_is_closed_and_only_forbidden_flows_are_cut(stack, vms, theirs, how):
+    (harm, undo), start = OPENINGS[how], len(stack.log())
+    before, allowed = damage.firewall(stack), Flow(theirs, vms[0])
+    assert allowed.open() and not Flow(theirs, vms[0], "udp").open()
     with damage.paused(stack):  # or it may be repaired before we have seen the harm
-        damage.flush_all(stack)
-        assert Flow(theirs, vms[0], "udp").open()
+        stack.run("sh", "-ec", harm)
+        forbidden = Flow(theirs, vms[0], "udp")
+        assert forbidden.open()
 
-    stack.until(lambda: state() == before, 60, every=0.5)
-    assert not Flow(theirs, vms[0], "udp").open() and Flow(*vms, "icmp").open()
-    assert 2 <= len(repairs(stack, start)) <= 4  # a look may fall in the middle of the damage
-    stack.until(lambda: stack.heartbeat()["scanner_repairs"] >= 2)
+    try:
+        stack.until(lambda: damage.firewall(stack) == before and not forbidden.passes(), 60, 0.3)
+        assert allowed.passes() and Flow(*vms, "icmp").open()
+        assert not Flow(theirs, vms[0], "udp").open()
+        assert how == "switch" or "last written by iptables (pid " in str(repairs(stack, start))
+    finally:
+        stack.run("sh", "-ec", undo)
+
+
+def test_a_reload_of_rules_from_before_a_vm_was_made(stack, network, vms, theirs):
+    reload = damage.save(stack)
+    vm = stack.booted(network_id=network, security_groups=[group_of(stack, vms[0])])
+    before = damage.firewall(stack)
+    with damage.paused(stack):
+        reload()
+        assert vm.name not in str(damage.firewall(stack))
+
+    stack.until(lambda: damage.firewall(stack) == before, 30)
+    assert are_joined(theirs, vm) and not Flow(theirs, vm, "udp").open()
+    stack.host.delete(vm.name)
+
+
+def test_a_flush_is_mended_while_the_server_gives_no_answer(stack, network, vms):
+    before, late = damage.firewall(stack), stack.port(network_id=network)
+    with stack.hanging_call(late, "securitygrouprules"):
+        damage.flush_all(stack)
+        stack.until(lambda: damage.firewall(stack) == before, 30)
+    late.becomes("ACTIVE")
+    stack.host.delete(late.name)
+
+
+def test_an_operators_block_holds_through_a_repair(stack, vms, theirs):
+    block = f"FORWARD -s {theirs.address} -j DROP"
+    before = damage.firewall(stack)
+    stack.run("sh", "-ec", f"iptables -I {block}; iptables -D FORWARD -j neutron-linuxbri-FORWARD")
+    stack.until(lambda: damage.firewall(stack) == before, 30)
+
+    assert not Flow(theirs, vms[0]).open() and Flow(*vms).open()
+    stack.run("iptables", "-D", *block.split())
+
+
+def test_a_table_that_cannot_be_read_is_not_written(stack, vms):
+    def table():
+        return stack.run("nft", "--stateless", "list", "table", "ip", "filter")
+
+    stack.run("nft", "add chain ip filter own; add rule ip filter own ct state vmap { new : drop }")
+    try:
+        before = table()
+        stack.until(lambda: "only nft can show" in str(stack.heartbeat()["scanner_damage"]), 60)
+        stack.host.delete(vms[0].bridge)
+        stack.until(lambda: stack.host.link(vms[0].name).master, 30)
+        assert damage.named(stack) and table() == before
+    finally:
+        stack.run("nft", "flush chain ip filter own; delete chain ip filter own")
+    stack.until(lambda: not damage.named(stack), 30)
+
+
+def test_a_set_that_was_swapped_for_a_larger_one_is_mended_in_place(stack, vms):
+    name, before = f"NIPv4{group_of(stack, vms[0])}"[:29], damage.firewall(stack)
+    swap = f"ipset create big hash:net maxelem 999999; ipset swap big {name}; ipset destroy big"
+    stack.run("sh", "-ec", swap)
+
+    stack.until(lambda: damage.firewall(stack) == before, 30, every=0.5)
+    assert "maxelem 999999" in stack.run("ipset", "list", name)
+
+
+def test_an_address_that_leaves_an_address_group_is_shut_out(stack, vms, theirs):
+    addresses = {"addresses": [f"{theirs.address}/32", "203.0.113.0/24"]}
+    office = stack.create("address_group", name="office", **addresses)["id"]
+    stack.allow(group_of(stack, vms[0]), "udp", remote_address_group_id=office)
+    flow = stack.until(lambda: (new := Flow(theirs, vms[0], "udp")).open() and new, 30)
+    gone = {"addresses": addresses["addresses"][:1]}
+    stack.api("PUT", f"address-groups/{office}/remove_addresses", gone)
+
+    stack.until(lambda: not flow.passes(), 60, every=0.5)
+    assert Flow(theirs, vms[0]).open()
+
+
+def test_a_revoked_rule_cuts_a_flow_to_an_address_pair(stack, vms, theirs):
+    vm = vms[0]
+    vm.update(allowed_address_pairs=[{"ip_address": "10.7.0.0/24"}])
+    stack.until(lambda: "10.7.0.0/24" in stack.run("ebtables-save"))
+    vm.addresses[4] = "10.7.0.9"
+    flow = Flow(theirs, vm)
+    assert flow.open()
+    stack.revoke(group_of(stack, vm), protocol="tcp")
+
+    stack.until(lambda: not flow.passes(), 30)
 
 
 @pytest.mark.newest_only
@@ -83,6 +190,7 @@ def test_a_networks_links_and_forwarding_entries_come_back(stack, vms, theirs, h
 
     stack.until(lambda: damage.links(stack, vms[0].bridge, VNI) == before, 10)
     stack.until(lambda: all(are_joined(theirs, vm) and Flow(theirs, vm).open() for vm in vms), 10)
+    assert not damage.reaches_the_host(stack, vms[0])
 
 
 @pytest.mark.newest_only
@@ -187,3 +295,74 @@ def test_lost_changes_to_qos_are_made_up_for(stack, network):
     stack.until(lambda: all("rate 1Mbit" in limit(vm) for vm in inheriting), 30, every=0.5)
     assert limit(unharmed) == before
     assert not any("unplugged" in vm.news() for vm in (*own, *inheriting, unharmed))
+
+
+def test_a_restart_of_rabbitmq_that_loses_nothing_changes_nothing(stack, network, vms):
+    def revisions():
+        return sql("SELECT id, revision_number FROM neutron.standardattributes")
+
+    pair = {"ip_address": "10.7.0.5/24", "mac_address": "FA:16:3E:77:00:01"}
+    fields = {"qos_policy_id": slow_policy(stack), "allowed_address_pairs": [pair]}
+    others = [stack.booted(network_id=network, **fields), stack.barrier(device_owner="compute:x")]
+    stack.until(lambda: "rate 1Mbit" in limit(others[0]))
+    before, start = (revisions(), len(stack.nova.events), limit(others[0])), len(stack.log())
+    with damage.deaf(stack):
+        pass
+    stack.until(lambda: "Caught up after a reconnect" in stack.log()[start:])
+
+    assert (revisions(), len(stack.nova.events), limit(others[0])) == before
+    assert "updated. Details" not in stack.log()[start:] and not repairs(stack, start)
+    stack.host.delete_all([vm.name for vm in others])
+
+
+def test_a_vni_stays_with_the_new_network_when_the_old_ones_deletion_is_lost(stack):
+    old = stack.booted(network_id=stack.add_network(network_type="vxlan", segmentation_id=VNI + 2))
+    with damage.deaf(stack):
+        stack.api("DELETE", f"ports/{old.id}")
+        stack.api("DELETE", f"networks/{old.network}")
+        new = stack.port(
+            network_id=stack.add_network(network_type="vxlan", segmentation_id=VNI + 2)
+        )
+    start = len(stack.log())
+    new.boot()
+    stack.until(lambda: "Caught up after a reconnect" in stack.log()[start:])
+    new.becomes("ACTIVE")
+
+    assert stack.host.link(f"vxlan-{VNI + 2}").master == stack.host.link(new.bridge).ifindex
+    assert old.name in damage.named(stack) and not repairs(stack, start)
+    stack.host.delete_all([old.name, new.name])
+
+
+def test_a_restart_drops_a_dead_ports_entries_and_a_tunnel_whose_address_is_gone(stack, other):
+    def entries():
+        return {
+            *stack.forwarding(vni).split(),
+            *stack.run("ip", "neigh", "show", "dev", name).split(),
+        }
+
+    vni, name = VNI + 3, f"vxlan-{VNI + 3}"
+    stack.start_empty("linuxbridge")
+    stack.start_agent(extensions=OURS, settings="[vxlan]\narp_responder = true\n")
+    network = stack.add_network(network_type="vxlan", segmentation_id=vni)
+    vm = stack.booted(network_id=network, port_security_enabled=False)
+    theirs = other.boot(network, port_security_enabled=False)
+    before = stack.until(lambda: {theirs.address, "dst"} <= (now := entries()) and now)
+    far = other.boot(network)
+    stack.until(lambda: {far.address, far.mac} <= entries())
+    with stack.agent_stopped():
+        far.unplug()
+        stack.api("DELETE", f"ports/{far.id}")
+    stack.until(lambda: not {far.address, far.mac} & entries(), 90, every=0.5)
+    assert entries() >= before
+
+    with stack.agent_stopped():
+        stack.host.delete(name)
+        old = f"{name} up master {vm.bridge} type vxlan id {vni} dev lower local 192.0.2.77 proxy"
+        stack.run("ip", "link", "add", *old.split())
+    stack.until(
+        lambda: (
+            f"local {LOCAL_IP} "
+            in stack.run("ip", "-d", "link", "show", "type", "vxlan", "master", vm.bridge)
+        )
+    )
+    stack.until(lambda: Flow(theirs, vm).open(), 30)
