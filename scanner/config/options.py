@@ -126,7 +126,7 @@ OPTIONS = [
         "repair",
         default=True,
         help="Under Neutron: put right what something else on the host has undone. "
-        "If false, such damage is only logged.",
+        "If false, such damage is only named. SIGHUP rereads it.",
     ),
 ]
 
