@@ -65,7 +65,7 @@ class UmlStack(Stack):
 
     def __init__(self, host, folder):
         super().__init__(host, folder, SERVER)
-        self.agent = None
+        self.agent = self.far = None
         self._tags = itertools.count(101)
         # What the server has compiled, the agent need not compile again, and slowly.
         self._python = {
@@ -91,7 +91,7 @@ class UmlStack(Stack):
         super().spawn(name, *command, **self._python, **environment)
 
     def signal(self, name, number):
-        if name == "agent":
+        if name == "agent":  # it is not one of this machine's processes
             self.agent.send_signal(number)
         else:
             super().signal(name, number)
@@ -115,17 +115,18 @@ class UmlStack(Stack):
         return self.heartbeat()
 
     def wait_for_looks(self, count):
-        """Return once the agent has been through that many more whole looks at an idle host."""
+        """Return as a look at the host begins, after `count` whole ones. Each saves iptables."""
 
         def begun():
-            return self.compute.read("/run/calls").count("ip6tables")
+            return self.compute.read("/run/calls").count("iptables-save")
 
         before = begun()
         self.until(lambda: begun() > before + count)
 
     def close(self):
         super().close()
-        self.far.close()
+        if self.far:
+            self.far.close()
 
     def _lay_cables(self):
         self.host.add("switch", "bridge")

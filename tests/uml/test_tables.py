@@ -82,7 +82,7 @@ def test_a_healthy_host_is_left_alone_and_so_is_an_operators_block(stack, comput
     blocked = End(stack.far, vlan.far.mac, "10.0.200.66", vlan.tag)
     block = f"FORWARD -s {blocked.address}/32 -j DROP"
     assert can_open(blocked, vm.end)
-    stack.wait_for_looks(1)
+    stack.wait_for_looks(0)  # by then the last test's repair is counted
     before = traces()
 
     compute.shell(f"iptables -w -I {block}")

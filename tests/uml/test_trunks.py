@@ -3,6 +3,7 @@
 import pytest
 
 from tests.neutron import damage
+from tests.neutron.stack import sql
 from tests.uml.ends import End, can_open, can_spoof
 
 pytestmark = pytest.mark.timeout(1200)
@@ -12,6 +13,7 @@ class Trunk:
     def __init__(self, parent):
         self.stack, self.parent = parent.stack, parent
         self.id = self.stack.create("trunk", port_id=parent.id)["id"]
+        self._wait_for_the_agent()
 
     def add(self, tag):
         """Return an ACTIVE subport, on a network of its own."""
@@ -19,10 +21,16 @@ class Trunk:
         self._ask("add_subports", port_id=port.id, segmentation_type="vlan", segmentation_id=tag)
         port.end = End(self.parent.end.wire, port.mac, port.address, tag)
         port.becomes("ACTIVE")
+        self._wait_for_the_agent()
         return port
 
     def remove(self, port):
         self._ask("remove_subports", port_id=port.id)
+
+    def _wait_for_the_agent(self):
+        """The server fails one of two changes to a trunk that come at once."""
+        ask = "SELECT status FROM neutron.trunks WHERE id = %s"
+        self.stack.until(lambda: sql(ask, self.id)[0][0] in ("ACTIVE", "DEGRADED"))
 
     def _ask(self, action, **subport):
         self.stack.api("PUT", f"trunks/{self.id}/{action}", {"sub_ports": [subport]})
