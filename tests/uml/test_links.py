@@ -62,6 +62,7 @@ def test_a_device_on_the_operators_bridge_is_left_there_and_named(stack, compute
     compute.attach(vlan.device, theirs.name)
     stack.wait_for_looks(1)
     master, named = compute.link(vlan.device).master, stack.next_heartbeat()["scanner_damage"]
+    compute.attach(vlan.device, vlan.bridge)
     compute.delete(theirs.name)
 
     assert master == theirs.ifindex
@@ -70,12 +71,22 @@ def test_a_device_on_the_operators_bridge_is_left_there_and_named(stack, compute
 
 
 def test_the_links_follow_the_networks_mtu_as_far_as_the_bond_allows(stack, compute, vlan, vm):
-    def mtus():
-        return {name: compute.link(name).mtu for name in (vlan.device, vlan.bridge)}
+    def mtu(name):
+        return compute.link(name).mtu
 
-    for mtu in (BOND_MTU - 100, BOND_MTU - 50, BOND_MTU + 50, BOND_MTU - 20):
-        vlan.set_mtu(mtu)
-        stack.until(lambda mtu=mtu: compute.link(vm.name).mtu == mtu)
-        stack.until(lambda mtu=mtu: set(mtus().values()) == {min(mtu, BOND_MTU)})
-        assert compute.link(BOND).mtu == BOND_MTU
+    vlan.set_mtu(BOND_MTU - 100)
+    stack.until(lambda: mtu(vm.name) == mtu(vlan.bridge) == BOND_MTU - 100)
+    assert mtu(vlan.device) >= BOND_MTU - 100  # a larger one does no harm
+
+    vlan.set_mtu(BOND_MTU + 100)
+    stack.until(lambda: mtu(vlan.device) == mtu(vlan.bridge) == BOND_MTU)
+    assert mtu(BOND) == BOND_MTU
+
+    compute.set(BOND, mtu=BOND_MTU + 50)  # the kernel leaves its VLAN devices as they are
+    stack.until(lambda: mtu(vlan.device) == mtu(vlan.bridge) == BOND_MTU + 50)
+
+    vlan.set_mtu(BOND_MTU)
+    stack.until(lambda: mtu(vm.name) == mtu(vlan.bridge) == BOND_MTU)
+    assert mtu(BOND) == BOND_MTU + 50
+    compute.set(BOND, mtu=BOND_MTU)
     assert_it_works_again(vlan, vm)

@@ -8,6 +8,8 @@ from tests.uml.ends import End, can_open, can_spoof
 pytestmark = pytest.mark.timeout(1200)
 
 ACCEPT_ALL = "FORWARD -m physdev --physdev-is-bridged -j ACCEPT"
+BLOCKED = "10.0.200.66"
+BLOCK = f"FORWARD -s {BLOCKED}/32 -j DROP"
 SWITCH = "/proc/sys/net/bridge/bridge-nf-call-iptables"
 
 
@@ -21,6 +23,16 @@ def undo(compute, vm):
 
 def is_open(vm):
     return can_open(vm.vlan.far, vm.end, "udp")
+
+
+def is_blocked(vm):
+    far = vm.vlan.far
+    return not can_open(End(far.wire, far.mac, BLOCKED, vm.vlan.tag), vm.end)
+
+
+def assert_the_block_holds(vm):
+    assert vm.host.shell("iptables -w -S FORWARD 1") == f"-A {BLOCK}\n"
+    assert is_blocked(vm) and can_open(vm.vlan.far, vm.end)
 
 
 def assert_repaired(vm, script, is_harmed=is_open):
@@ -48,19 +60,29 @@ def test_a_flush_of_ebtables(vm):
     assert_repaired(vm, flush, is_harmed=lambda vm: can_spoof(vm.end, vm.vlan.far))
 
 
-def test_a_rule_that_is_replaced_in_place(compute, vm):
+def test_a_rule_that_is_replaced_in_place_while_an_operator_blocks_an_address(compute, vm):
     chain = f"neutron-linuxbri-i{vm.id[:10]}"
     number = (
         compute.shell(f"iptables -w -S {chain}").splitlines().index(f"-A {chain} -p tcp -j RETURN")
     )
 
+    compute.shell(f"iptables -w -I {BLOCK}")
+
     assert_repaired(vm, f"iptables -w -R {chain} {number} -p udp -j RETURN")
+
+    assert_the_block_holds(vm)
 
 
 def test_a_rule_that_lets_guests_skip_neutrons_chains(compute, vm):
     assert_repaired(vm, f"iptables -w -I {ACCEPT_ALL}")
 
     assert f"-A {ACCEPT_ALL}" in compute.shell("iptables -w -S FORWARD")
+
+
+def test_such_a_rule_below_an_operators_block(vm):
+    assert_repaired(vm, f"iptables -w -I {ACCEPT_ALL}; iptables -w -I {BLOCK}")
+
+    assert_the_block_holds(vm)
 
 
 def test_bridges_that_no_longer_call_iptables(vm):
@@ -75,19 +97,16 @@ def test_a_reload_of_rules_that_were_saved_before_a_vm_was_made(compute, vlan):
     assert_repaired(newer, "iptables-restore -w </run/saved")
 
 
-def test_a_healthy_host_is_left_alone_and_so_is_an_operators_block(stack, compute, vlan, vm):
+def test_a_healthy_host_is_left_alone_and_so_is_an_operators_block(stack, compute, vm):
     def traces():
         return stack.next_heartbeat()["scanner_repairs"], stack.log().count("was shortened")
 
-    blocked = End(stack.far, vlan.far.mac, "10.0.200.66", vlan.tag)
-    block = f"FORWARD -s {blocked.address}/32 -j DROP"
-    assert can_open(blocked, vm.end)
+    assert not is_blocked(vm)
     stack.wait_for_looks(0)  # by then the last test's repair is counted
     before = traces()
 
-    compute.shell(f"iptables -w -I {block}")
+    compute.shell(f"iptables -w -I {BLOCK}")
     stack.wait_for_looks(2)
 
-    assert compute.shell("iptables -w -S FORWARD 1") == f"-A {block}\n"
-    assert not can_open(blocked, vm.end) and can_open(vlan.far, vm.end)
+    assert_the_block_holds(vm)
     assert traces() == before
