@@ -23,7 +23,7 @@ OVERRIDES = ("start", "stop", "reset", "daemon_loop", "scan_devices", "_report_s
 class ScannerLoopMixin(_Base):  # type: ignore[misc]
     """Goes before `CommonAgentLoop`, and overrides the methods in `OVERRIDES`.
 
-    It polls if the manager has no scanner. `scanner.neutron.pipeline.batch` tells what
+    It polls if the manager has no scanner. `scanner.neutron.pipeline.table` tells what
     happens to a device.
     """
 

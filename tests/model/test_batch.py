@@ -27,8 +27,8 @@ def names(count):
     return [f"tap{number:03}" for number in range(count)]
 
 
-def while_the_firewall_rests(agent):
-    agent.update("b")
+def while_changes_to_groups_gather(agent):
+    agent.devices_to_refilter.add("b")
     agent.run(0.2)
     agent.devices_to_refilter.add("a")
 
@@ -40,7 +40,7 @@ def while_the_server_is_out(agent):
     agent.hooks.clear()
 
 
-@pytest.mark.parametrize("hold_back", [while_the_firewall_rests, while_the_server_is_out])
+@pytest.mark.parametrize("hold_back", [while_changes_to_groups_gather, while_the_server_is_out])
 def test_the_loop_never_sleeps_through_a_wait_that_ends_during_a_pass(
     calls, clock, monkeypatch, hold_back
 ):

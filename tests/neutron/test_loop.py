@@ -24,7 +24,7 @@ pytestmark = pytest.mark.each_release
 @pytest.fixture
 def make_world(host, monkeypatch):
     monkeypatch.setattr(faults, "OUTAGE_BACKOFF", RetryPolicy(1, 0.01, 0.01))
-    monkeypatch.setattr(filters, "_LEAST_REST", 0.01)
+    monkeypatch.setattr(filters, "_RULES_EVERY", 0.01)
     worlds = []
     yield lambda **how: worlds.append(World(host, **how)) or worlds[-1]
     for world in worlds:

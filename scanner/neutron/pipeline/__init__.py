@@ -1,1 +1,1 @@
-"""Takes devices through Neutron's steps. `batch` tells a device's life."""
+"""Takes devices through Neutron's steps. `table` tells a device's life."""

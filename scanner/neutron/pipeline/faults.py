@@ -9,10 +9,11 @@ from typing import Any
 
 from scanner.core.retry import Clock, RetryPolicy
 from scanner.core.text import describe, listing, printable
-from scanner.neutron.pipeline.backlog import LONGEST_SERVER_WAIT, Backlog, Work
+from scanner.neutron.pipeline.backlog import LONGEST_SERVER_WAIT, Backlog
 from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.jobs import Call, Job, ServerError
 from scanner.neutron.pipeline.steps import Steps
+from scanner.neutron.pipeline.work import Batch, Work
 
 LOG = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Faults:
         self._clock = clock
         self._well_until = 0.0
 
-    def settle(self, batch: list[Work], error: Exception) -> Job:
+    def settle(self, batch: Batch, error: Exception) -> Job:
         """End the running step of `batch`, which has failed."""
         devices = [work.device for work in batch]
         are_parked = self._backlog.ledger.parked().keys() >= set(devices)
@@ -78,7 +79,7 @@ class Faults:
         try:
             ask = loop.sg_plugin_rpc.security_group_info_for_devices
             yield Call("checking the server", partial(ask, loop.context, devices))
-            yield from self._steps.fetch(devices)
+            yield from self._steps.ask_for_details(devices)
             if not self._filters.unclaimed:
                 self._filters.remove(set(devices))  # setting them would add rules
                 loop.mgr.delete_arp_spoofing_protection(set(devices))

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import logging
+import math
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -19,48 +21,46 @@ from scanner.core.text import listing
 from scanner.neutron.linuxbridge import conntrack
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.pipeline import theirs
+from scanner.neutron.pipeline.answers import Answers, Record
 from scanner.neutron.pipeline.jobs import OVERDUE, Call, Job
 
 LOG = logging.getLogger(__name__)
 
-# An apply costs much the same for one change as for many, so changes gather between two rounds.
-_LEAST_REST, _LONGEST_REST = 0.4, 2.0
-_MEMBERS_EVERY = 1.25  # seconds; members come and go in storms, and only rules need not wait
+# All in seconds. After an update the firewall rests for as long as that took, so that ports are
+# wired meanwhile, and changes gather: an update costs much the same for one as for many.
+_LONGEST_REST = 2.0
+# The least time between two refreshes. Members come and go in storms.
+_RULES_EVERY, _MEMBERS_EVERY = 0.4, 1.25
 ADDRESS_GROUPS = "security_group_remote_address_groups"
 # All that a port's record takes from its groups.
 _GROUP_FIELDS = "security_groups", "security_group_source_groups", ADDRESS_GROUPS
 
-Record = Mapping[str, Any]  # the server's word on one port
-
-
-class OutdatedError(Exception):
-    """An answer came after that of a later call, and may hold rules that are revoked."""
-
 
 @dataclasses.dataclass(eq=False)
-class _Round:
-    asked_at: float
-    rest: float  # after it
-    is_overtaken: bool = False
+class _Update:
+    """One update of the firewall, from its first call to the server until it is applied."""
+
+    blocks_until: float  # then the next may start beside it
     changed_meanwhile: set[str] = dataclasses.field(default_factory=set)  # groups
-    ports: dict[Any, Record] = dataclasses.field(default_factory=dict)
-    rules: dict[str, Any] = dataclasses.field(default_factory=dict)  # by group
-    members: dict[str, Any] = dataclasses.field(default_factory=dict)  # by remote group
+    answers: Answers = dataclasses.field(default_factory=Answers)
 
 
 class Filters:
-    """Groups are shared between ports, so one round runs at a time, unless it is overdue."""
+    """Groups are shared between ports, so one update runs at a time, unless it is overdue."""
 
     def __init__(self, loop: Any, clock: Clock) -> None:
         # A new firewall's first apply drops the rules of every port that it has not been told of.
-        # So each round takes in these devices, and until one has worked nothing else may run.
+        # So each update takes in these devices, and until one has worked nothing else may run.
         self.unclaimed: set[Any] = set()
         # Devices that may have connections which no rule allows, and which Neutron will not cut.
         self.unchecked_flows: set[Any] = set()
         self._loop = loop
         self._clock = clock
-        self._rounds: list[_Round] = []
-        self._rest_until = self._refresh_at = 0.0
+        self._updates: list[_Update] = []
+        self._call_numbers = itertools.count()
+        self._rest_until = 0.0
+        self._refreshed_at = -math.inf
+        self._has_a_rule_changed = False
 
     @property
     def firewall(self) -> Any:
@@ -78,39 +78,38 @@ class Filters:
             rules = self.firewall.iptables.get_rules_for_table("filter")
             self.unclaimed = set(" ".join(rules).split()).intersection(devices)
 
-    def may_start(self, is_urgent: bool) -> bool:
-        now = self._clock()
-        is_busy = any(now < other.asked_at + OVERDUE for other in self._rounds)
-        return not is_busy and (is_urgent or now >= self._rest_until)
+    def is_free(self) -> bool:
+        return all(self._clock() >= at for at in self._busy_until())
 
     def is_refresh_due(self) -> bool:
-        return self._loop.sg_agent.firewall_refresh_needed() and self._clock() >= self._refresh_at
+        return self._loop.sg_agent.firewall_refresh_needed() and self._clock() >= self._refresh_at()
 
     def due_times(self) -> list[float]:
-        return [self._rest_until, self._refresh_at]
+        return [*self._busy_until(), self._refresh_at()]
 
     def hear(self, rpc: str, arguments: Mapping[str, Any]) -> None:
         """Take an RPC from the server. Any thread."""
         if rpc == "security_groups_rule_updated":
-            self._refresh_at = 0.0
-        for running in self._rounds.copy():
+            self._has_a_rule_changed = True
+        for running in self._updates.copy():
             running.changed_meanwhile.update(arguments.get("security_groups") or ())
 
     def set_up(self, devices: set[Any], new: set[Any], are_back: set[Any]) -> Job:
         """Set the filters of `devices`, of which some may be `new` or be back on a new link."""
-        devices, new = devices | self.unclaimed, new | self.unclaimed
+        asked, new = devices | self.unclaimed, new | self.unclaimed
         known = set(getattr(getattr(self._loop.sg_agent, "firewall", None), "ports", ()))
         if not self.is_in_halves():
             # Only for a device that is not passed as new does the firewall cut connections.
-            self._call_neutron(new - known, devices - (new - known))
+            self._call_neutron(new - known, asked - (new - known))
         else:
-            if devices - known:
-                LOG.info("Preparing filters for devices %s", devices - known)
-            if devices & known:
+            if asked - known:
+                LOG.info("Preparing filters for devices %s", asked - known)
+            if asked & known:
                 LOG.info("Refresh firewall rules")
-            with self._round() as answer:
-                yield from self._ask(answer, list(devices))
-                self._apply(answer, partial(self._set_ports, answer, devices, are_back))
+            with self._update() as answers:
+                yield from self._ask(answers, list(asked))
+                devices = devices | self.unclaimed  # a later update may have set those by now
+                self._apply(answers, partial(self._set_ports, answers, devices, are_back))
         self.unclaimed = set()
 
     def refresh_groups(self, devices: set[Any]) -> Generator[Call, Any, set[Any]]:
@@ -118,7 +117,9 @@ class Filters:
 
         Ports with the same groups get the same answer, so it asks about one of each sort.
         """
-        self._refresh_at = self._clock() + _MEMBERS_EVERY
+        if not devices:  # Neutron's own `setup_port_filters` has taken them meanwhile
+            return set()
+        self._refreshed_at, self._has_a_rule_changed = self._clock(), False
         if not self.is_in_halves():
             self._loop.sg_agent.devices_to_refilter |= devices
             self._call_neutron(set(), set())
@@ -126,14 +127,14 @@ class Filters:
         LOG.info("Refresh firewall rules")
         ports = self.firewall.ports
         sorts = {device: _groups(ports[device]) for device in devices if device in ports}
-        with self._round() as answer:
-            yield from self._ask(answer, list({sort: d for d, sort in sorts.items()}.values()))
+        with self._update() as answers:
+            yield from self._ask(answers, list({sort: d for d, sort in sorts.items()}.values()))
             # Without repairs, only an apply takes Neutron's jumps back above another program's.
-            if self._loop._scanner_repairs and self._leaves_iptables_alone(answer):
-                self._set_groups(answer)
+            if self._loop._scanner_repairs and self._leaves_iptables_alone(answers):
+                self._set_groups(answers)
             else:
-                self._apply(answer, lambda: None)
-        up_to_date = set(map(_groups, answer.ports.values()))
+                self._apply(answers, lambda: None)
+        up_to_date = set(map(_groups, answers.ports.values()))
         return {device for device, sort in sorts.items() if sort not in up_to_date}
 
     def cut_connections(self, gone: Collection[Any]) -> None:
@@ -154,65 +155,74 @@ class Filters:
     def is_in_halves(self) -> bool:
         return bool(self.firewall) and theirs.is_known_sg_agent(self._loop.sg_agent)
 
-    def _leaves_iptables_alone(self, answer: _Round) -> bool:
+    def _busy_until(self) -> list[float]:
+        return [self._rest_until, *(update.blocks_until for update in self._updates)]
+
+    def _refresh_at(self) -> float:
+        return self._refreshed_at + (_RULES_EVERY if self._has_a_rule_changed else _MEMBERS_EVERY)
+
+    def _leaves_iptables_alone(self, answers: Answers) -> bool:
         firewall, known = self.firewall, self.firewall.sg_members
-        return answer.rules.items() <= firewall.sg_rules.items() and (
+        return answers.rules.items() <= firewall.sg_rules.items() and (
             firewall.enable_ipset
-            or all(_addresses(m) == _addresses(known.get(g, {})) for g, m in answer.members.items())
+            or all(
+                _addresses(m) == _addresses(known.get(g, {})) for g, m in answers.members.items()
+            )
         )
 
     def _call_neutron(self, new: set[Any], updated: set[Any]) -> None:
-        with self._round(), theirs.keeping_refilters(self._loop.sg_agent):
+        with self._resting_afterwards(), theirs.keeping_refilters(self._loop.sg_agent):
             self._loop.sg_agent.setup_port_filters(new, updated)
 
     @contextlib.contextmanager
-    def _round(self) -> Iterator[_Round]:
-        answer = _Round(self._clock(), _LEAST_REST)
-        cuts_in = self._clock() < self._rest_until
-        self._rounds.append(answer)
+    def _resting_afterwards(self) -> Iterator[None]:
+        began = self._clock()
         try:
-            yield answer
-            # Neutron notes a group's change only for the ports that the firewall has by then.
-            if answer.changed_meanwhile & {*answer.rules, *answer.members}:
-                self._loop.sg_agent.devices_to_refilter |= set(answer.ports)
-            if not cuts_in:  # or a stream of new taps would hold back a revoked rule for ever
-                self._rest_until = self._clock() + answer.rest
+            yield
         finally:
-            self._rounds.remove(answer)
+            self._rest_until = self._clock() + min(self._clock() - began, _LONGEST_REST)
 
-    def _ask(self, answer: _Round, devices: list[Any]) -> Job:
+    @contextlib.contextmanager
+    def _update(self) -> Iterator[Answers]:
+        update = _Update(self._clock() + OVERDUE)
+        self._updates.append(update)
+        try:
+            yield (answers := update.answers)
+            # Neutron notes a group's change only for the ports that the firewall has by then.
+            if update.changed_meanwhile & {*answers.rules, *answers.members}:
+                self._loop.sg_agent.devices_to_refilter |= set(answers.ports)
+        finally:
+            self._updates.remove(update)
+
+    def _ask(self, answers: Answers, devices: list[Any]) -> Job:
         from oslo_config import cfg
 
         loop, most = self._loop, getattr(cfg.CONF, "rpc_resources_processing_step", 20)
+        (update,) = (each for each in self._updates if each.answers is answers)
         for start in range(0, len(devices), most):
-            part, answer.asked_at = devices[start : start + most], self._clock()
+            if self.unclaimed:  # another update would have to ask about all of those too
+                update.blocks_until = self._clock() + OVERDUE
+            part, number = devices[start : start + most], next(self._call_numbers)
             call = partial(loop.sg_plugin_rpc.security_group_info_for_devices, loop.context, part)
             info = yield Call(f"asking for the security groups of [{listing(part)}]", call)
-            if answer.is_overtaken:
-                raise OutdatedError
-            answer.ports.update({port["device"]: port for port in info["devices"].values()})
-            answer.rules.update(info["security_groups"])
-            answer.members.update(info["sg_member_ips"])
-        for earlier in self._rounds[: self._rounds.index(answer)]:
-            earlier.is_overtaken = True
+            for each in self._updates:
+                each.answers.take(number, info, is_own=each is update)
 
-    def _apply(self, answer: _Round, set_ports: Callable[[], None]) -> None:
-        began = self._clock()
-        with self.firewall.defer_apply():
-            self._set_groups(answer)
+    def _apply(self, answers: Answers, set_ports: Callable[[], None]) -> None:
+        with self._resting_afterwards(), self.firewall.defer_apply():
+            self._set_groups(answers)
             set_ports()
-        answer.rest = min(max(2 * (self._clock() - began), _LEAST_REST), _LONGEST_REST)
 
-    def _set_groups(self, answer: _Round) -> None:
+    def _set_groups(self, answers: Answers) -> None:
         # The firewall cuts connections only for the changes that it has been told to look for,
         # and this answer may be ahead of the server's message about one.
-        firewall, members = self.firewall, answer.members
+        firewall, members = self.firewall, answers.members
         self._note_lost_ranges(members)
-        firewall.security_group_updated("sg_rule", set(answer.rules))
+        firewall.security_group_updated("sg_rule", set(answers.rules))
         firewall.security_group_updated("sg_member", set(members))
         if not firewall.enable_ipset:  # it would forget the IP versions that only other ports use
             members = {g: {**firewall.sg_members.get(g, {}), **members[g]} for g in members}
-        self._loop.sg_agent._update_security_group_info(answer.rules, members)
+        self._loop.sg_agent._update_security_group_info(answers.rules, members)
         # An address of two members is listed twice, and would stay listed once when it goes.
         for addresses in firewall.ipset.ipset_sets.values():
             addresses[:] = dict.fromkeys(addresses)
@@ -228,16 +238,17 @@ class Filters:
                     d for d, p in ports if any(group in g for g in _groups(p))
                 )
 
-    def _set_ports(self, answer: _Round, devices: set[Any], are_back: set[Any]) -> None:
+    def _set_ports(self, answers: Answers, devices: set[Any], are_back: set[Any]) -> None:
         firewall, known = self.firewall, self.firewall.ports
         if updated := devices.intersection(known):
             firewall.security_group_updated("sg_member", [], updated)
-        firewall.remove_trusted_ports(list(answer.ports))
-        for device, port in answer.ports.items():
+        ports = {device: port for device, port in answers.ports.items() if device in devices}
+        firewall.remove_trusted_ports(list(ports))
+        for device, port in ports.items():
             (firewall.update_port_filter if device in known else firewall.prepare_port_filter)(port)
         # The server leaves out trusted ports and deleted ones. A running device keeps its rules
         # all the same, but a new link gets none that a fresh agent would not make.
-        for device in are_back.intersection(known).difference(answer.ports):
+        for device in are_back.intersection(known).difference(answers.ports):
             firewall.remove_port_filter(known[device])
         firewall.process_trusted_ports(sorted(devices.difference(firewall.ports)))
 

@@ -35,10 +35,15 @@ class ServerError(Exception):
     """A call failed. Only this tells a `KeyError` of the server's from one of the host's."""
 
 
+class _Running(NamedTuple):
+    job: Job
+    name: str
+    is_for_firewall: bool
+
+
 @dataclasses.dataclass(eq=False)
 class _Flight:
-    job: Job
-    job_name: str
+    owner: _Running
     call: Call
     began: float
     shows_health: bool  # not if it began before the last trouble
@@ -53,6 +58,8 @@ class Jobs:
 
     Each quick answer raises it by one, up to `most`. A failed or overdue call puts it back to
     one. An overdue call may be lost for good, so up to `most` of those are not counted.
+
+    The firewall's calls are counted apart, so that neither they nor the ports' wait for the other.
     """
 
     def __init__(self, activity: Activity, wake: Callable[[], None], clock: Clock) -> None:
@@ -70,17 +77,21 @@ class Jobs:
 
     def has_room(self) -> bool:
         """Tell whether a job that makes calls may start."""
-        flights = [flight for flight in self._flights if not flight.is_lost]
+        flights = [f for f in self._flights if not (f.is_lost or f.owner.is_for_firewall)]
         overdue = sum(flight.is_overdue for flight in flights)
         return len(flights) - min(overdue, self.most) < self._limit
+
+    def has_room_for_firewall(self) -> bool:
+        """It makes one call at a time, so any others are slow ones that it has gone on without."""
+        return sum(f.owner.is_for_firewall and not f.is_lost for f in self._flights) <= self.most
 
     def write_off_overdue(self) -> None:
         """After a reconnect, take it that RabbitMQ lost them, and not that the server is slow."""
         for flight in self._flights:
             flight.is_lost = flight.is_overdue
 
-    def start(self, name: str, job: Job) -> None:
-        self._go_on(job, name, None, None)
+    def start(self, name: str, job: Job, is_for_firewall: bool = False) -> None:
+        self._go_on(_Running(job, name, is_for_firewall), None, None)
 
     def take_answers(self) -> None:
         """Let each job whose call has ended go on."""
@@ -93,7 +104,7 @@ class Jobs:
                 self._fall()
             elif flight.shows_health:
                 self._limit = min(self._limit + 1, self.most)
-            self._go_on(flight.job, flight.job_name, flight.result, flight.error)
+            self._go_on(flight.owner, flight.result, flight.error)
         for flight in self._flights:
             if not flight.is_overdue and self._clock() >= flight.began + OVERDUE:
                 flight.is_overdue = True
@@ -106,14 +117,14 @@ class Jobs:
         """Return what each call is for, and when it began. Any thread."""
         return [(flight.call.what, flight.began) for flight in self._flights.copy()]
 
-    def _go_on(self, job: Job, name: str, result: Any, error: Exception | None) -> None:
+    def _go_on(self, owner: _Running, result: Any, error: Exception | None) -> None:
         while True:
             try:
-                with self._activity.doing(name):
-                    call = job.throw(error) if error else job.send(result)
+                with self._activity.doing(owner.name):
+                    call = owner.job.throw(error) if error else owner.job.send(result)
             except StopIteration:
                 return
-            flight = _Flight(job, name, call, self._clock(), shows_health=not call.is_local)
+            flight = _Flight(owner, call, self._clock(), shows_health=not call.is_local)
             if self.most:
                 try:
                     start_thread(partial(self._fly, flight), OVERDUE if call.is_local else 0)

@@ -1,7 +1,8 @@
 """What Neutron's loop does to a device, cut apart at its calls to the server.
 
-Each step is a short call on Neutron's manager, RPCs or extensions. A test holds their order,
-for one device, to that of Neutron's own loop. The log lines are the ones that operators know.
+`table` lists the steps. Each is a short call on Neutron's manager, RPCs or extensions. A test
+holds their order, for one device, to that of Neutron's own loop.
+The log lines are the ones that operators know.
 """
 
 from __future__ import annotations
@@ -10,15 +11,20 @@ import dataclasses
 import logging
 import re
 import time
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from scanner.core.text import listing, printable
+from scanner.core.histogram import Histogram
+from scanner.core.retry import Clock
+from scanner.core.text import describe, listing, printable
 from scanner.neutron.linuxbridge.l2population import L2Population
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.linuxbridge.qos import Policies
+from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.jobs import Call, Job, ServerError
+from scanner.neutron.pipeline.links import LinkWatch
+from scanner.neutron.pipeline.work import Batch, Work
 
 LOG = logging.getLogger(__name__)
 
@@ -54,23 +60,71 @@ class Port:
 
 
 class Steps:
-    def __init__(self, loop: Any) -> None:
+    def __init__(
+        self,
+        loop: Any,
+        filters: Filters,
+        links: LinkWatch,
+        refilter: Callable[[set[Any]], None],
+        clock: Clock,
+    ) -> None:
+        """`refilter` queues FILTER for some devices."""
         self.ports: dict[Any, Port] = {}  # of the devices that are bound to this host
         self.segment_owners: dict[Segment, str] = {}  # the network that was last wired to each
         self.l2population = L2Population(loop)
         self.policies = Policies(loop)
+        self.time_to_active = Histogram((0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 300.0))
         self._loop = loop
+        self._filters = filters
+        self._links = links
+        self._refilter = refilter
+        self._clock = clock
         self._listed: set[Any] = set()  # in the loop's `network_ports`
 
-    def fetch(self, devices: list[Any]) -> Generator[Call, Any, list[Details]]:
-        """Return the details of `devices`. The server sets their ports to BUILD."""
+    def has_port(self, work: Work) -> bool:
+        return work.device in self.ports
+
+    def has_port_or_old_rules(self, work: Work) -> bool:
+        return self.has_port(work) or work.is_back
+
+    def filter(self, batch: Batch) -> Job:
+        """Ask for the devices' security groups, and apply them."""
+        new = {work.device for work in batch if work.is_new}
+        are_back = {work.device for work in batch if work.is_back}
+        yield from self._filters.set_up({work.device for work in batch}, new, are_back)
+
+    def refresh_groups(self, _: Batch) -> Job:
+        sg_agent = self._loop.sg_agent
+        devices, sg_agent.devices_to_refilter = sg_agent.devices_to_refilter, set()
+        try:
+            devices = yield from self._filters.refresh_groups(devices)
+        except Exception as error:
+            LOG.warning("Cannot refresh the groups; taking each port's: %s", describe(error))
+            sg_agent.devices_to_refilter -= devices
+        self._refilter(devices)
+
+    def unfilter(self, batch: Batch) -> None:
+        """A device that has come back meanwhile gets its rules anew after the next scan."""
+        if devices := {work.device for work in batch} - self._links.came_since_scan():
+            self._filters.remove(set(devices))
+        if devices := devices - self._links.came_since_scan():
+            self._loop.mgr.delete_arp_spoofing_protection(devices)
+
+    def fetch(self, batch: Batch) -> Job:
+        by_device = {work.device: work for work in batch}
+        for details in (yield from self.ask_for_details(list(by_device))):
+            if not by_device[details["device"]].is_stale:
+                self._links.note_details(details)
+                self._remember(details)
+
+    def ask_for_details(self, devices: list[Any]) -> Generator[Call, Any, list[Details]]:
+        """The server sets their ports to BUILD."""
         loop = self._loop
         fetch = loop.plugin_rpc.get_devices_details_list
         call = partial(fetch, loop.context, devices, loop.agent_id, host=this_host())
         return list((yield Call(f"fetching the details of [{listing(devices)}]", call)))
 
-    def remember(self, details: Details) -> bool:
-        """Take the server's word on a device, and tell whether it has a port on this host."""
+    def _remember(self, details: Details) -> None:
         device = details["device"]
         old = self.ports.pop(device, None)
         if "port_id" in details:
@@ -86,7 +140,6 @@ class Steps:
             LOG.info("Device %s has no active binding in host", printable(device))
         else:
             LOG.info("Device %s not defined on plugin", printable(device))
-        return device in self.ports
 
     def hear(self, rpc: str, arguments: Mapping[str, Any]) -> None:
         """Note what Neutron is about to take apart, so that it is not repaired. Any thread."""
@@ -96,22 +149,23 @@ class Steps:
             for port in self.ports.copy().values():
                 port.is_given_up |= port.details[field] == arguments.get(field)
 
-    def protect(self, devices: Collection[Any], are_back: Collection[Any]) -> None:
-        """Set the anti-spoofing of `devices`. Those that `are_back` have their old link's."""
-        manager = self._loop.mgr
+    def protect(self, batch: Batch) -> None:
+        """Set the devices' anti-spoofing. Those that are back have their old link's."""
+        manager, are_back = self._loop.mgr, {work.device for work in batch if work.is_back}
         renewed = {d for d in are_back if d in self.ports and not self.ports[d].may_use_any_address}
-        if outdated := set(are_back) - renewed:
+        if outdated := are_back - renewed:
             manager.delete_arp_spoofing_protection(outdated)
-        ports = [self.ports[device].details for device in devices if device in self.ports]
+        ports = [self.ports[work.device].details for work in batch if self.has_port(work)]
         is_quick = isinstance(manager, LinuxBridgeMixin) and len(ports) > 1
         if not (is_quick and manager.try_to_protect_all(ports)):
             for details in ports:
                 manager.setup_arp_spoofing_protection(details["device"], details)
 
-    def wire(self, device: Any) -> None:
+    def wire(self, batch: Batch) -> None:
         from neutron.plugins.ml2.drivers.agent._agent_manager_base import NetworkSegment
 
-        loop, port = self._loop, self.ports[device]
+        (work,) = batch
+        loop, device, port = self._loop, work.device, self.ports[work.device]
         details, network = port.details, port.details["network_id"]
         segment = NetworkSegment(*segment_of(details), details.get("mtu"))
         self.segment_owners[segment_of(details)] = network
@@ -120,9 +174,10 @@ class Steps:
             loop.mgr.ensure_port_admin_state(device, details["admin_state_up"])
             port.is_plugged = True
 
-    def report(self, device: Any) -> Job:
+    def report(self, batch: Batch) -> Job:
         """Tell the server how the wiring went, and then the extensions."""
-        loop, port = self._loop, self.ports[device]
+        (work,) = batch
+        loop, device, port = self._loop, work.device, self.ports[work.device]
         what = f"reporting the status of device {printable(device)}"
         arguments = loop.context, device, loop.agent_id, this_host()
         if port.is_up and self.l2population.needs_table(port.details):
@@ -135,9 +190,13 @@ class Steps:
         yield _for_extensions(device, partial(self._tell_of_update, device, port.details))
         if not port.is_plugged:
             raise StepError("plug_interface returned False; the agent's log says why")
+        if port.is_up and not work.is_stale:
+            self._note_active(work, port)
 
-    def report_down(self, device: Any, is_back: bool) -> Job:
+    def report_down(self, batch: Batch) -> Job:
         """Tell the server and the extensions that a device's link is gone."""
+        (work,) = batch
+        device, is_back = work.device, not work.is_gone
         loop, name = self._loop, printable(device)
         if is_back:
             LOG.info("Device %s was re-created; reporting it down first", name)
@@ -160,6 +219,14 @@ class Steps:
             LOG.exception("Error occurred while processing extensions for port removal %s", name)
         if failure:
             raise failure
+
+    def _note_active(self, work: Work, port: Port) -> None:
+        self._links.note_wired(port.details)
+        if work.has_appeared:
+            seconds = self._clock() - work.since
+            self.time_to_active.add(seconds)
+            name = printable(work.device)
+            LOG.info("Device %s is ACTIVE, %.1f s after it appeared", name, seconds)
 
     def _tell_of_update(self, device: Any, details: Details) -> None:
         try:

@@ -2,7 +2,8 @@ import pytest
 
 from scanner import DeviceInfo
 from scanner.core.retry import RetryPolicy
-from scanner.neutron.pipeline.backlog import AFTER_FETCH, Backlog, Step
+from scanner.neutron.pipeline.backlog import Backlog
+from scanner.neutron.pipeline.table import AFTER_FETCH, Step
 
 MANY = {f"old{number}" for number in range(600)}
 
@@ -51,7 +52,7 @@ def test_an_update_that_comes_while_its_step_runs_is_not_lost(backlog):
     assert steps(backlog) == [Step.FILTER, Step.FETCH]
 
 
-def test_a_device_ends_its_round_before_it_begins_the_next(backlog):
+def test_an_update_brings_new_filters_at_once_and_new_details_after_the_report(backlog):
     scan(backlog, added=["a"])
     work(backlog)
     _, (fetching,) = take(backlog)
@@ -59,7 +60,7 @@ def test_a_device_ends_its_round_before_it_begins_the_next(backlog):
     backlog.follow_with(fetching, AFTER_FETCH)
     backlog.done(fetching)
 
-    assert steps(backlog) == [*AFTER_FETCH, Step.FILTER, Step.FETCH]
+    assert steps(backlog) == [Step.PROTECT, Step.FILTER, *AFTER_FETCH[1:], Step.FETCH]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,7 @@ def test_a_device_ends_its_round_before_it_begins_the_next(backlog):
 @pytest.mark.parametrize("news", ["added", "removed", "replugged", "updated"])
 def test_news_of_one_device_goes_ahead_of_a_crowd(backlog, clock, load, news):
     scan(backlog, **load)
+    work(backlog)  # their filters
     for _ in range(20):
         work(backlog, 8)
     clock.now += 20
@@ -91,7 +93,9 @@ def test_endless_news_does_not_starve_a_sync(backlog, clock):
     scan(backlog, known=None, added=["old"])
     for number in range(2000):
         scan(backlog, added=[number])
-        work(backlog, 1)
+        work(backlog)  # the filters
+        if number % 2:  # so the fetches fall ever further behind
+            work(backlog, 1)
         clock.now += 1
 
     assert "old" not in backlog
@@ -157,10 +161,10 @@ def test_suspects_are_taken_in_halves_and_apart_from_others_in_the_step_that_fai
     backlog.split(take(backlog)[1])
     scan(backlog, known=None, added=["other"])
 
-    assert [len(work(backlog)[1]) for _ in range(5)] == [4, 4, 1, 9, 0]
+    assert [len(work(backlog)[1]) for _ in range(5)] == [4, 1, 4, 9, 0]
 
 
-def test_a_pause_holds_back_all_but_one_attempt_at_a_new_device(backlog, clock):
+def test_a_pause_holds_back_all_but_one_attempt_at_new_work(backlog, clock):
     scan(backlog, known=None, added=["old"])
     backlog.pause([], 5)
     scan(backlog, added=["new"])
