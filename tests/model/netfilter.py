@@ -24,6 +24,7 @@ class Netfilter:
         self.sets = {}
         self.is_nft = True
         self.unprintable = set()  # iptables' tables that hold a rule of nft's own
+        self.refused = set()  # words that no rule may have, as if the kernel lacked their match
         self.notices = {}
         self.commands = []  # that the agent has run
         self.writes = 0  # of those
@@ -41,6 +42,8 @@ class Netfilter:
         self.load(program, table, chains, by)
 
     def load(self, program, table, chains, by="iptables-restor (pid 8)"):
+        if self.refused and any(words in str(chains) for words in self.refused):
+            raise RuntimeError("Extension is not supported, missing kernel module?")
         old, self.tables[program][table] = self.tables[program][table], chains
         for chain in old.keys() | chains.keys():
             if self.is_nft and old.get(chain) != chains.get(chain):
