@@ -12,6 +12,9 @@ It changes, for as long as the process lives:
 - `_delete_vif_mac_rules` of `arp_protect`, in `ebtables`, since it hangs Neutron 21.0.
 - `_process` of the firewall's conntrack manager, in `conntrack`, to sift what it queues.
 - `_apply` of the firewall's iptables manager, in `applies`, to see what it had to put right.
+- The firewall's `defer_apply`, in `rollback`, so that a failed update leaves its memory as it was.
+- The QoS extension's `_process_update_policy`, to hear of a policy that we are pulling, and its
+  driver's `iptables_manager`, in `qos` and `marks`.
 - In `launch`: `service` in the agent's module, to get at the loop before it starts; and
   `sys.argv[0]` and oslo.log's `_get_binary_name`, so that config files and the log file keep
   the stock agent's name. Without eventlet it also stops Neutron's privsep daemons, once.
@@ -33,6 +36,7 @@ It calls or reads, in private:
 - The loop's module `_common_agent`, and `NetworkSegment` in `_agent_manager_base`.
 - `_update_security_group_info` of the security group agent, and the firewall's
   `_remove_conntrack_entries_from_port_deleted`, in `filters`.
+- The firewall's `_split_sgr_by_ethertype` and `_convert_sg_rule_to_iptables_args`, in `refusals`.
 - The QoS extension's `policy_map`, its lock and its `_process_update_policy`, in `qos`.
 - The code of the loop's and that agent's steps, in `theirs`, to tell whether we know them.
 - Each RPC listener's channel, through `_poll_style_listener`, in `rabbitmq`.

@@ -400,6 +400,33 @@ class TestWithIptables:
 
         assert self.filtered() == {"tap0", "tap1"}
 
+    def test_a_rule_that_iptables_refuses_holds_only_its_own_groups_ports(self, make_world):
+        world = make_world()
+        ask, rule = world.security_group_info_for_devices, {"direction": "ingress"}
+        rules = {
+            "tap0": [{**rule, "ethertype": "IPv4", "protocol": "sctp"}],
+            "tap1": [{**rule, "ethertype": "IPv4", "protocol": p} for p in ("gre", "no-such")],
+        }
+
+        def with_groups(context, devices):
+            info = ask(context, devices)
+            for device in rules.keys() & devices:
+                info["devices"][device]["security_groups"] = [device]
+                info["security_groups"][device] = rules[device]
+            return info
+
+        world.security_group_info_for_devices = with_groups
+        world.use_iptables()
+        for device in rules:
+            world.host.add_tap(device)
+        world.thread.start()
+        until(lambda: world.parked() and "up" in world.of("tap0"))
+
+        saved = subprocess.getoutput("iptables-save")
+        assert "no-such" in world.loop.agent_state["configurations"]["scanner_parked"]["tap1"]
+        assert "-p sctp" in saved and "-p gre" in saved and "-try" not in saved
+        assert self.filtered() == {"tap0", "tap1"} and world.of("tap1") == []
+
     def test_finding_whose_fault_it_was_leaves_the_firewall_whole(self, make_world):
         world = make_world()
         world.use_iptables()

@@ -173,7 +173,7 @@ class Backlog:
             work.batch_limits[work.running] = len(batch) // 2
             self.postpone(work, 0.0)
 
-    def fail(self, work: Work, cause: str, by_server: bool) -> Failure:
+    def fail(self, work: Work, cause: str, by_server: bool, goes_alone: bool = True) -> Failure:
         """Count a failed attempt, and return it with the time of the next one."""
         self.ledger.fail(work.device, cause)
         failure = self.ledger.failures[work.device]
@@ -181,7 +181,7 @@ class Backlog:
             latest = self._clock() + LONGEST_SERVER_WAIT
             failure = failure._replace(retry_at=min(failure.retry_at, latest))
         work.deadline = failure.retry_at + (Patience.ROUTINE if failure.parked else Patience.RETRY)
-        work.batch_limits[work.running] = 1
+        work.batch_limits[work.running] = 1 if goes_alone else ALL
         if work.running is Step.DOWN and not work.is_gone:
             if failure.attempts >= _MOST_DOWN_ATTEMPTS:
                 work.running = None

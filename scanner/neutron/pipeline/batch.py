@@ -22,7 +22,7 @@ from scanner.neutron.pipeline.jobs import Job, Jobs
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.steps import Steps
 from scanner.neutron.pipeline.table import AFTER_FETCH, ALL, Needs, Step
-from scanner.neutron.pipeline.work import Batch
+from scanner.neutron.pipeline.work import Batch, NotYetError, SomeFailedError
 
 LOG = logging.getLogger(__name__)
 
@@ -88,6 +88,11 @@ class Batches:
                 batch = self._without_going(batch)
             if batch:
                 yield from self._take(step, batch)
+        except NotYetError as wait:
+            for work in batch:
+                self._backlog.postpone(work, self._clock() + wait.seconds)
+        except SomeFailedError as error:
+            self.faults.settle_named(batch, error.causes)
         except Exception as error:
             if batch := self._without_going(batch):
                 yield from self.faults.settle(batch, error)

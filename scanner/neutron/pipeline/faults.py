@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from scanner.core.text import describe, listing, printable
 from scanner.neutron.pipeline.backlog import LONGEST_SERVER_WAIT, Backlog
 from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.jobs import Call, Job, ServerError
-from scanner.neutron.pipeline.steps import Steps
+from scanner.neutron.pipeline.steps import StepError, Steps
 from scanner.neutron.pipeline.work import Batch, Work
 
 LOG = logging.getLogger(__name__)
@@ -54,21 +54,29 @@ class Faults:
         else:
             self._count(batch[0], error)
 
+    def settle_named(self, batch: Batch, causes: Mapping[Any, str]) -> None:
+        """End a step that has said which devices failed. They need not be tried one by one."""
+        for work in batch:
+            if work.device in causes and not work.is_stale:
+                self._count(work, StepError(causes[work.device]), goes_alone=False)
+            else:
+                self._backlog.done(work)
+
     def note_outage(self) -> float:
         """Return the seconds to back off."""
         LOG.warning("Out of sync with the plugin; backing off before a sync")
         self.outages += 1
         return OUTAGE_BACKOFF.delay(self.outages)
 
-    def _count(self, work: Work, error: Exception) -> None:
+    def _count(self, work: Work, error: Exception, goes_alone: bool = True) -> None:
         was_parked = work.device in self._backlog.ledger.parked()
-        attempt = self._backlog.fail(work, describe(error), _is_from_server(error))
+        attempt = self._backlog.fail(work, describe(error), _is_from_server(error), goes_alone)
         LOG.log(
             logging.ERROR if attempt.parked and not was_parked else logging.WARNING,
             "Device %s: %s",
             printable(work.device),
             attempt.explain(self._clock()),
-            exc_info=error if attempt.attempts == 1 else None,
+            exc_info=error if attempt.attempts == 1 and goes_alone else None,
         )
 
     def _is_outage(self) -> Generator[Call, Any, bool]:

@@ -23,6 +23,8 @@ from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.pipeline import theirs
 from scanner.neutron.pipeline.answers import Answers, Record
 from scanner.neutron.pipeline.jobs import OVERDUE, Call, Job
+from scanner.neutron.pipeline.refusals import Refusals
+from scanner.neutron.pipeline.rollback import roll_back_failed_updates
 
 LOG = logging.getLogger(__name__)
 
@@ -56,6 +58,9 @@ class Filters:
         self.unchecked_flows: set[Any] = set()
         self._loop = loop
         self._clock = clock
+        self._is_in_halves = False
+        self._refusals = Refusals()
+        self._held: set[Any] = set()  # the devices that lack a refused rule, as of their `set_up`
         self._updates: list[_Update] = []
         self._call_numbers = itertools.count()
         self._rest_until = 0.0
@@ -72,6 +77,9 @@ class Filters:
 
     def begin(self, devices: Collection[Any]) -> None:
         """Take on a new firewall, on a host that has `devices`."""
+        self._is_in_halves = bool(self.firewall) and theirs.is_known_sg_agent(self._loop.sg_agent)
+        if self.firewall:
+            roll_back_failed_updates(self.firewall)
         if self.firewall and isinstance(self._loop.mgr, LinuxBridgeMixin):
             conntrack.sift_clean_ups(self.firewall.ipconntrack, self.unchecked_flows.update)
         if self.firewall and devices:
@@ -94,11 +102,16 @@ class Filters:
         for running in self._updates.copy():
             running.changed_meanwhile.update(arguments.get("security_groups") or ())
 
-    def set_up(self, devices: set[Any], new: set[Any], are_back: set[Any]) -> Job:
-        """Set the filters of `devices`, of which some may be `new` or be back on a new link."""
+    def set_up(
+        self, devices: set[Any], new: set[Any], are_back: set[Any]
+    ) -> Generator[Call, Any, dict[Any, str]]:
+        """Set the filters of `devices`, of which some may be `new` or be back on a new link.
+
+        Return why some are left without a rule.
+        """
         asked, new = devices | self.unclaimed, new | self.unclaimed
         known = set(getattr(getattr(self._loop.sg_agent, "firewall", None), "ports", ()))
-        if not self.is_in_halves():
+        if not self._is_in_halves:
             # Only for a device that is not passed as new does the firewall cut connections.
             self._call_neutron(new - known, asked - (new - known))
         else:
@@ -108,9 +121,13 @@ class Filters:
                 LOG.info("Refresh firewall rules")
             with self._update() as answers:
                 yield from self._ask(answers, list(asked))
+                self._refusals.try_again(self.firewall, answers.rules)
                 devices = devices | self.unclaimed  # a later update may have set those by now
                 self._apply(answers, partial(self._set_ports, answers, devices, are_back))
         self.unclaimed = set()
+        causes = {device: cause for device in devices if (cause := self._refusal(device))}
+        self._held = (self._held - devices) | causes.keys()
+        return causes
 
     def refresh_groups(self, devices: set[Any]) -> Generator[Call, Any, set[Any]]:
         """Apply a change to the groups of `devices`. Return those that still need `set_up`.
@@ -120,7 +137,7 @@ class Filters:
         if not devices:  # Neutron's own `setup_port_filters` has taken them meanwhile
             return set()
         self._refreshed_at, self._has_a_rule_changed = self._clock(), False
-        if not self.is_in_halves():
+        if not self._is_in_halves:
             self._loop.sg_agent.devices_to_refilter |= devices
             self._call_neutron(set(), set())
             return set()
@@ -129,13 +146,15 @@ class Filters:
         sorts = {device: _groups(ports[device]) for device in devices if device in ports}
         with self._update() as answers:
             yield from self._ask(answers, list({sort: d for d, sort in sorts.items()}.values()))
+            self._refusals.try_again(self.firewall, answers.rules)
             # Without repairs, only an apply takes Neutron's jumps back above another program's.
             if self._loop._scanner_repairs and self._leaves_iptables_alone(answers):
                 self._set_groups(answers)
             else:
                 self._apply(answers, lambda: None)
         up_to_date = set(map(_groups, answers.ports.values()))
-        return {device for device, sort in sorts.items() if sort not in up_to_date}
+        outdated = {device for device, sort in sorts.items() if sort not in up_to_date}
+        return outdated | {d for d in sorts if bool(self._refusal(d)) != (d in self._held)}
 
     def cut_connections(self, gone: Collection[Any]) -> None:
         """Do this much of a removal at once, since a new port may take a gone one's address."""
@@ -145,15 +164,20 @@ class Filters:
 
     def remove(self, devices: set[Any]) -> None:
         sg_agent, ports = self._loop.sg_agent, self.firewall.filtered_ports if self.firewall else {}
-        for device in devices.intersection(ports):
-            # The connections of its addresses may be another port's by now.
-            ports[device] = {**ports[device], "fixed_ips": []}
+        records = {device: ports[device] for device in devices.intersection(ports)}
+        # The connections of their addresses may be other ports' by now.
+        ports.update({device: {**port, "fixed_ips": []} for device, port in records.items()})
         # Neutron would take an unknown device for a trusted one if it refiltered it.
         sg_agent.devices_to_refilter -= devices
-        sg_agent.remove_devices_filter(devices)
+        try:
+            sg_agent.remove_devices_filter(devices)
+        finally:  # those that a failure has left must not get rules for any address
+            ports.update({device: port for device, port in records.items() if device in ports})
+        self._held -= devices
 
-    def is_in_halves(self) -> bool:
-        return bool(self.firewall) and theirs.is_known_sg_agent(self._loop.sg_agent)
+    def _refusal(self, device: Any) -> str | None:
+        port = self.firewall.filtered_ports.get(device, {}) if self.firewall else {}
+        return self._refusals.cause(port.get("security_groups") or ())
 
     def _busy_until(self) -> list[float]:
         return [self._rest_until, *(update.blocks_until for update in self._updates)]
@@ -163,7 +187,7 @@ class Filters:
 
     def _leaves_iptables_alone(self, answers: Answers) -> bool:
         firewall, known = self.firewall, self.firewall.sg_members
-        return answers.rules.items() <= firewall.sg_rules.items() and (
+        return self._refusals.leave_out(answers.rules).items() <= firewall.sg_rules.items() and (
             firewall.enable_ipset
             or all(
                 _addresses(m) == _addresses(known.get(g, {})) for g, m in answers.members.items()
@@ -209,9 +233,18 @@ class Filters:
                 each.answers.take(number, info, is_own=each is update)
 
     def _apply(self, answers: Answers, set_ports: Callable[[], None]) -> None:
-        with self._resting_afterwards(), self.firewall.defer_apply():
-            self._set_groups(answers)
-            set_ports()
+        def apply() -> None:
+            with self.firewall.defer_apply():
+                self._set_groups(answers)
+                set_ports()
+
+        with self._resting_afterwards():
+            try:
+                apply()
+            except Exception:
+                if not self._refusals.find(self.firewall, answers.rules):
+                    raise
+                apply()
 
     def _set_groups(self, answers: Answers) -> None:
         # The firewall cuts connections only for the changes that it has been told to look for,
@@ -222,7 +255,12 @@ class Filters:
         firewall.security_group_updated("sg_member", set(members))
         if not firewall.enable_ipset:  # it would forget the IP versions that only other ports use
             members = {g: {**firewall.sg_members.get(g, {}), **members[g]} for g in members}
-        self._loop.sg_agent._update_security_group_info(answers.rules, members)
+        rules, before = self._refusals.leave_out(answers.rules), dict(firewall.sg_members)
+        try:
+            self._loop.sg_agent._update_security_group_info(rules, members)
+        except Exception:  # an ipset has not changed, so the retry must see what it loses
+            firewall.sg_members.update(before)
+            raise
         # An address of two members is listed twice, and would stay listed once when it goes.
         for addresses in firewall.ipset.ipset_sets.values():
             addresses[:] = dict.fromkeys(addresses)

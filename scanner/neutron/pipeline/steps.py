@@ -24,7 +24,7 @@ from scanner.neutron.linuxbridge.qos import Policies
 from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.jobs import Call, Job, ServerError
 from scanner.neutron.pipeline.links import LinkWatch
-from scanner.neutron.pipeline.work import Batch, Work
+from scanner.neutron.pipeline.work import Batch, NotYetError, SomeFailedError, Work
 
 LOG = logging.getLogger(__name__)
 
@@ -91,7 +91,8 @@ class Steps:
         """Ask for the devices' security groups, and apply them."""
         new = {work.device for work in batch if work.is_new}
         are_back = {work.device for work in batch if work.is_back}
-        yield from self._filters.set_up({work.device for work in batch}, new, are_back)
+        if held := (yield from self._filters.set_up({w.device for w in batch}, new, are_back)):
+            raise SomeFailedError(held)
 
     def refresh_groups(self, _: Batch) -> Job:
         sg_agent = self._loop.sg_agent

@@ -33,3 +33,17 @@ class Work:
 
 
 Batch = list[Work]
+
+
+class SomeFailedError(Exception):
+    """A step has worked for all of its devices but these."""
+
+    def __init__(self, causes: dict[Any, str]) -> None:
+        self.causes = causes
+
+
+class NotYetError(Exception):
+    """A step is to run again in some seconds. It does not count as a failure."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
