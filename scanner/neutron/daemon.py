@@ -174,7 +174,7 @@ class Daemon:
 
     def _begin(self, devices: set[Any]) -> None:
         loop = self._loop
-        self._batches.filters.begin(devices)
+        self._batches.begin(devices)
         if loop._scanner_repairs is not None and self._upkeep is None:
             parts = self._backlog, self._batches, self._links, self.jobs, self._activity
             self._upkeep = Upkeep(loop, *parts, self._sleeper.wake, self._clock)

@@ -71,7 +71,7 @@ def calls_of_a_life(loop_class, details, is_plugged, mocker):
     for name in ("plugin_rpc", "sg_plugin_rpc", "sg_agent", "rpc_callbacks", "ext_manager"):
         setattr(loop, name, getattr(parts, name))
     loop.sg_agent.firewall, loop.sg_agent.devices_to_refilter = None, set()
-    loop.sg_agent.firewall_refresh_needed = bool
+    loop.sg_agent.firewall_refresh_needed, loop.ext_manager.names = bool, list
     loop.mgr.get_all_devices, loop.mgr.get_devices_modified_timestamps = devices.copy, dict.fromkeys
     loop.rpc_callbacks.get_and_clear_updated_devices = lambda: {updated.pop()} if updated else set()
     loop.mgr.plug_interface.return_value = is_plugged

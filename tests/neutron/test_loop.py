@@ -342,10 +342,12 @@ def test_a_tap_that_leaves_its_bridge_is_logged_unless_neutron_took_it_off(world
     assert "Device tap0" not in caplog.text
 
 
-def test_a_subclass_keeps_its_own_keys_and_its_replugs(world):
+def test_a_subclass_keeps_its_own_keys_and_its_replugs(make_world):
+    world = make_world()
     scan, process, seen = world.loop.scan_devices, world.loop.process_network_devices, []
     world.loop.scan_devices = lambda **how: {**scan(**how), "mine": 1}
     world.loop.process_network_devices = lambda info: seen.append(info["mine"]) or process(info)
+    world.start_with("tap0", "tap1")
     world.hooks["plug"] = lambda device: device == "tap2" and world.host.rebuild("tap0")
     world.plug("tap2")
 

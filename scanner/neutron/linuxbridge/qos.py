@@ -1,16 +1,64 @@
-"""Has Neutron's QoS extension do again what it does only once: apply a policy."""
+"""Has Neutron's QoS extension apply a policy before a port is reported, and again after damage."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from scanner.neutron.linuxbridge.marks import MarksOnly
+
 _HOOKS = {"ingress": "root", "egress": "ingress"}  # what comes into a guest goes out of its tap
+
+
+def policy_id_of(details: Mapping[str, Any]) -> str | None:
+    """The network's field has the last name in older releases."""
+    fields = "qos_policy_id", "qos_network_policy_id", "network_qos_policy_id"
+    return next(filter(None, map(details.get, fields)), None)
 
 
 class Policies:
     def __init__(self, loop: Any) -> None:
         self._loop = loop
+        self._pushed: dict[str, Any] = {}  # for each policy that is being pulled: its last update
+
+    def begin(self) -> None:
+        """Take on a new extension."""
+        if not self._is_loaded:
+            return
+        extension, driver = self._extension, self._extension.qos_driver
+        take_update = extension._process_update_policy
+
+        def note_update(policy: Any) -> None:
+            if policy.id in self._pushed:  # the extension ignores a policy that it does not know
+                self._pushed[policy.id] = policy
+            take_update(policy)
+
+        extension._process_update_policy = note_update
+        if getattr(driver, "iptables_manager", None):
+            driver.iptables_manager = MarksOnly(driver.iptables_manager)
+
+    def is_wanted_by(self, details: Mapping[str, Any]) -> bool:
+        return bool(policy_id_of(details)) and self._is_loaded
+
+    def is_known(self, policy_id: str) -> bool:
+        return self._extension.policy_map.get_policy(policy_id) is not None
+
+    def pull(self, policy_id: str) -> Any:
+        """The extension would ask under its lock, for which every other port waits. Any thread."""
+        self._pushed[policy_id] = None
+        return self._extension.resource_rpc.pull(self._loop.context, "QosPolicy", policy_id)
+
+    def apply(self, details: Mapping[str, Any], pulled: Any) -> None:
+        """Set a port's limits. `pulled` is its policy, if the extension did not know that."""
+        if pulled is not None:
+            with self.lock():
+                latest = self._pushed.pop(pulled.id, None) or pulled
+                self._extension.policy_map.update_policy(latest)
+        try:
+            self._extension.handle_port(self._loop.context, details)
+        except Exception:
+            self.forget(details)
+            raise
 
     def lock(self) -> Any:
         """The extension's own, so that a change from the server is applied before or after."""

@@ -46,12 +46,17 @@ class Batches:
         self._scan: Mapping[str, Any] = {}
         self._uses_their_steps = False
 
+    def begin(self, devices: Collection[Any]) -> None:
+        """Take on the firewall and the extensions that Neutron has made, on a host of `devices`."""
+        self._uses_their_steps = not theirs.is_known_loop(self._loop)
+        if self._uses_their_steps:
+            LOG.info("This loop has steps of its own, so they get each batch whole")
+        self.filters.begin(devices)
+        self.steps.policies.begin()
+
     def note_scan(self, scan: Mapping[str, Any]) -> None:
         self._scan, self.devices = scan, scan["current"]
         self.filters.cut_connections(scan["removed"])
-        if not self._uses_their_steps and not theirs.is_known_loop(self._loop):
-            self._uses_their_steps = True
-            LOG.info("This loop has steps of its own, so they get each batch whole")
 
     def start_next(self, only_fetched: bool = False) -> bool:
         """Start one job, and tell whether there was one to start."""

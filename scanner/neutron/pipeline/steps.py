@@ -20,7 +20,7 @@ from scanner.core.retry import Clock
 from scanner.core.text import describe, listing, printable
 from scanner.neutron.linuxbridge.l2population import L2Population
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
-from scanner.neutron.linuxbridge.qos import Policies
+from scanner.neutron.linuxbridge.qos import Policies, policy_id_of
 from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.jobs import Call, Job, ServerError
 from scanner.neutron.pipeline.links import LinkWatch
@@ -80,12 +80,17 @@ class Steps:
         self._refilter = refilter
         self._clock = clock
         self._listed: set[Any] = set()  # in the loop's `network_ports`
+        self._untold: dict[Any, str] = {}  # by device, the port whose removal the extensions lack
+        self._pulling_since: dict[str, float] = {}  # by QoS policy
 
     def has_port(self, work: Work) -> bool:
         return work.device in self.ports
 
     def has_port_or_old_rules(self, work: Work) -> bool:
         return self.has_port(work) or work.is_back
+
+    def has_policy(self, work: Work) -> bool:
+        return self.has_port(work) and self.policies.is_wanted_by(self.ports[work.device].details)
 
     def filter(self, batch: Batch) -> Job:
         """Ask for the devices' security groups, and apply them."""
@@ -175,6 +180,24 @@ class Steps:
             loop.mgr.ensure_port_admin_state(device, details["admin_state_up"])
             port.is_plugged = True
 
+    def limit(self, batch: Batch) -> Job:
+        """Set a port's QoS limits. Only one port asks for a policy, lest lost calls pile up."""
+        (work,) = batch
+        details, pulled = self.ports[work.device].details, None
+        policy = str(policy_id_of(details))
+        if policy in self._pulling_since:
+            raise NotYetError(min(0.02 + self._clock() - self._pulling_since[policy], 1.0))
+        if not self.policies.is_known(policy):
+            self._pulling_since[policy] = self._clock()
+            try:
+                pulled = yield Call(
+                    f"asking for QoS policy {policy}", partial(self.policies.pull, policy)
+                )
+            finally:
+                del self._pulling_since[policy]
+        apply = partial(self.policies.apply, details, pulled)
+        yield Call(f"setting the QoS limits of {printable(work.device)}", apply, is_local=True)
+
     def report(self, batch: Batch) -> Job:
         """Tell the server how the wiring went, and then the extensions."""
         (work,) = batch
@@ -202,7 +225,9 @@ class Steps:
         if is_back:
             LOG.info("Device %s was re-created; reporting it down first", name)
         LOG.info("Attachment %s removed", name)
-        port = {"device": device, "port_id": self._forget(device)}
+        if port_id := self._forget(device):
+            self._untold[device] = port_id
+        port = {"device": device, "port_id": self._untold.get(device)}
         arguments = loop.context, device, loop.agent_id, this_host()
         call = partial(loop.plugin_rpc.update_device_down, *arguments)
         answer, failure = None, None
@@ -218,6 +243,8 @@ class Steps:
             if not is_back:  # a failure on the old link must not keep the new one unwired
                 raise
             LOG.exception("Error occurred while processing extensions for port removal %s", name)
+            yield _for_extensions(device, partial(self.policies.forget, port))
+        self._untold.pop(device, None)
         if failure:
             raise failure
 
@@ -230,11 +257,7 @@ class Steps:
             LOG.info("Device %s is ACTIVE, %.1f s after it appeared", name, seconds)
 
     def _tell_of_update(self, device: Any, details: Details) -> None:
-        try:
-            self._loop.ext_manager.handle_port(self._loop.context, details)
-        except Exception:
-            self.policies.forget(details)
-            raise
+        self._loop.ext_manager.handle_port(self._loop.context, details)
         self._publish("after_update", device, details)
 
     def _tell_of_removal(self, port: Details, answer: Any) -> None:
@@ -257,7 +280,7 @@ class Steps:
 
 
 def _for_extensions(device: Any, tell: Callable[[], None]) -> Call:
-    """QoS asks the server for a new policy, and trunks ask it about each new port."""
+    """The trunk driver asks the server about each new port."""
     return Call(f"telling the extensions of device {printable(device)}", tell, is_local=True)
 
 

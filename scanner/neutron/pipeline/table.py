@@ -72,6 +72,13 @@ class Step(enum.Enum):
         running="its wiring",
         after_fetch=Steps.has_port,
     )
+    LIMIT = Row(
+        Steps.limit,
+        queued="to get its QoS limits",
+        running="the server to send its QoS policy",
+        needs=Needs.SERVER,
+        after_fetch=Steps.has_policy,
+    )
     REPORT = Row(
         Steps.report,
         queued="to be reported",
