@@ -19,8 +19,9 @@ It changes, for as long as the process lives:
   `sys.argv[0]` and oslo.log's `_get_binary_name`, so that config files and the log file keep
   the stock agent's name. Without eventlet it also stops Neutron's privsep daemons, once.
 
-For the length of one call it changes only `ebtables` of `arp_protect`, to collect its commands.
-Other threads still get the real function meanwhile.
+For the length of one call it changes `ebtables` of `arp_protect`, to collect its commands. Other
+threads still get the real function meanwhile. While a loop's own steps run, it changes that loop's
+`plugin_rpc`, to learn what they fetch and report.
 
 It does the work of the stock loop, and so writes to that loop's state:
 
@@ -38,7 +39,7 @@ It calls or reads, in private:
   `_remove_conntrack_entries_from_port_deleted`, in `filters`.
 - The firewall's `_split_sgr_by_ethertype` and `_convert_sg_rule_to_iptables_args`, in `refusals`.
 - The QoS extension's `policy_map`, its lock and its `_process_update_policy`, in `qos`.
-- The code of the loop's and that agent's steps, in `theirs`, to tell whether we know them.
+- The source of the loop's and that agent's steps, in `theirs`, to tell whether we know them.
 - Each RPC listener's channel, through `_poll_style_listener`, in `rabbitmq`.
 - The RPC server's first endpoint, in `extension`, as Neutron gives no other way to the loop.
 """

@@ -467,6 +467,19 @@ class TestStepsOfItsOwn:
         reports = [step for step in agent.steps("a") if step in ("up", "down", "unprotect")]
         assert reports == ["up", "down", "up", "down", "unprotect"]
 
+    def test_a_plug_that_returns_false_is_retried_and_parked(self, calls):
+        class Subclass:
+            def treat_devices_removed(self, devices):
+                return super().treat_devices_removed(devices)
+
+        agent = Agent(calls, subclass=[Subclass])
+        agent.hooks["plug"] = lambda device: device != "bad"
+        agent.create("good", "bad")
+        agent.run(60)
+
+        assert list(agent.heartbeat()["scanner_parked"]) == ["bad"]
+        assert agent.steps("good").count("up") == 1
+
     def test_it_may_name_the_arguments_of_setup_port_filters(self, calls):
         class Subclass:
             def process_network_devices(self, info):

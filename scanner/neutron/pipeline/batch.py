@@ -127,12 +127,15 @@ class Batches:
     def _call_their_steps(self, batch: Batch) -> None:
         devices = {work.device for work in batch}
         if batch[0].is_gone:
+            for device in devices:
+                self.steps.ports.pop(device, None)
             theirs.process(self._loop, self._scan, removed=devices)
             for work in batch:
                 self._backlog.done(work, Step.UNFILTER)
         else:
             new = {work.device for work in batch if work.is_new}
-            theirs.process(self._loop, self._scan, added=new, updated=devices - new)
+            seen = theirs.process(self._loop, self._scan, added=new, updated=devices - new)
+            self.steps.note_foreign_set_up(seen.fetched, seen.reports)
 
     def _refilter(self, devices: set[Any]) -> None:
         self._backlog.add_updates(devices.intersection(self.devices), [Step.FILTER])

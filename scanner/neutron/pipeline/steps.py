@@ -11,7 +11,7 @@ import dataclasses
 import logging
 import re
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.work import Batch, NotYetError, SomeFailedError, Work
 
 LOG = logging.getLogger(__name__)
+
+_NOT_PLUGGED = "plug_interface returned False; the agent's log says why"
 
 Details = Mapping[str, Any]
 Segment = tuple[Any, Any, Any]  # its type, physical network and number
@@ -213,7 +215,7 @@ class Steps:
         port.reported = Report("ACTIVE" if port.is_up else "DOWN", time.time())
         yield _for_extensions(device, partial(self._tell_of_update, device, port.details))
         if not port.is_plugged:
-            raise StepError("plug_interface returned False; the agent's log says why")
+            raise StepError(_NOT_PLUGGED)
         if port.is_up and not work.is_stale:
             self._note_active(work, port)
 
@@ -247,6 +249,19 @@ class Steps:
         self._untold.pop(device, None)
         if failure:
             raise failure
+
+    def note_foreign_set_up(self, fetched: Iterable[Details], reports: Mapping[Any, bool]) -> None:
+        """Learn what a loop's own steps have done. `reports` tells which they reported up."""
+        for details in fetched:
+            device = details["device"]
+            self.ports.pop(device, None)
+            if "port_id" in details:
+                is_plugged = reports.get(device, not details["admin_state_up"])
+                port = self.ports[device] = Port(details, is_plugged)
+                port.reported = Report("ACTIVE" if port.is_up else "DOWN", time.time())
+                self.segment_owners[segment_of(details)] = details["network_id"]
+        if unplugged := {device: _NOT_PLUGGED for device, is_up in reports.items() if not is_up}:
+            raise SomeFailedError(unplugged)
 
     def _note_active(self, work: Work, port: Port) -> None:
         self._links.note_wired(port.details)

@@ -7,12 +7,11 @@ those steps, with each batch whole, in place of our own.
 from __future__ import annotations
 
 import contextlib
-import inspect
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from scanner.core.diff import DeviceInfo
+from scanner.neutron.pipeline.fingerprint import fingerprint
 from scanner.neutron.pipeline.jobs import ServerError
 
 _LOOP_STEPS = (
@@ -20,30 +19,65 @@ _LOOP_STEPS = (
     "treat_devices_added_updated",
     "_process_device_if_exists",
     "treat_devices_removed",
+    "_ignore_missing_device_exceptions",
+    "_update_network_ports",
 )
 _SG_AGENT_STEPS = (
     "setup_port_filters",
     "prepare_devices_filter",
     "refresh_firewall",
     "_apply_port_filter",
+    "_get_trusted_devices",
 )
+_KNOWN_LOOPS = {2009370549}  # Neutron 20 to 29
+_KNOWN_SG_AGENTS = {4289740638, 2182020496}  # Neutron 20 to 28, and 29
+
+
+class Witness:
+    """Stands in for the loop's client of the server, and notes what the loop's own steps do."""
+
+    def __init__(self, client: Any) -> None:
+        self.fetched: list[Mapping[str, Any]] = []
+        self.reports: dict[Any, bool] = {}  # by device: whether it was reported up
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def get_devices_details_list(self, *args: Any, **kwargs: Any) -> Any:
+        self.fetched += (answer := self._client.get_devices_details_list(*args, **kwargs))
+        return answer
+
+    def update_device_up(self, context: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
+        self.reports[device] = True
+        return self._client.update_device_up(context, device, *args, **kwargs)
+
+    def update_device_down(self, context: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
+        self.reports[device] = False
+        return self._client.update_device_down(context, device, *args, **kwargs)
 
 
 def is_known_loop(loop: Any) -> bool:
-    return _fingerprint(loop, _LOOP_STEPS) == 1180529995  # Neutron 20 to 29
+    return fingerprint(loop, _LOOP_STEPS) in _KNOWN_LOOPS
 
 
 def is_known_sg_agent(sg_agent: Any) -> bool:
-    return _fingerprint(sg_agent, _SG_AGENT_STEPS) == 106801160  # the same
+    return fingerprint(sg_agent, _SG_AGENT_STEPS) in _KNOWN_SG_AGENTS
 
 
-def process(loop: Any, scan: Mapping[str, Any], **devices: set[Any]) -> None:
+def process(loop: Any, scan: Mapping[str, Any], **devices: set[Any]) -> Witness:
     """Give the loop's own steps some of the `added`, `updated` and `removed` of `scan`."""
     info = DeviceInfo(scan, **{"added": set(), "updated": set(), "removed": set(), **devices})
-    with keeping_refilters(loop.sg_agent):
-        wants_sync = loop.process_network_devices(info)
+    client = loop.plugin_rpc
+    witness = loop.plugin_rpc = Witness(client)
+    try:
+        with keeping_refilters(loop.sg_agent):
+            wants_sync = loop.process_network_devices(info)
+    finally:
+        loop.plugin_rpc = client
     if wants_sync:
         raise ServerError("see the error in the agent's log")
+    return witness
 
 
 @contextlib.contextmanager
@@ -55,14 +89,3 @@ def keeping_refilters(sg_agent: Any) -> Iterator[None]:
     except Exception:
         sg_agent.devices_to_refilter |= refilters
         raise
-
-
-def _fingerprint(instance: Any, methods: tuple[str, ...]) -> int:
-    """Sum up the names that `methods` use, in each class that has them but ours."""
-    owners = [c for c in type(instance).__mro__ if not c.__module__.startswith("scanner.")]
-    names: list[str] = []
-    for method in methods:
-        found = (vars(owner)[method] for owner in (instance, *owners) if method in vars(owner))
-        for function in dict.fromkeys(map(inspect.unwrap, found)):
-            names += sorted(getattr(getattr(function, "__code__", None), "co_names", ())) or ["?"]
-    return zlib.crc32(" ".join(names).encode())
