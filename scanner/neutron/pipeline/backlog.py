@@ -180,6 +180,8 @@ class Backlog:
         if by_server:
             latest = self._clock() + LONGEST_SERVER_WAIT
             failure = failure._replace(retry_at=min(failure.retry_at, latest))
+        if work.may_be_cured:
+            failure, work.may_be_cured = failure._replace(retry_at=self._clock()), False
         work.deadline = failure.retry_at + (Patience.ROUTINE if failure.parked else Patience.RETRY)
         work.batch_limits[work.running] = 1 if goes_alone else ALL
         if work.running is Step.DOWN and not work.is_gone:
@@ -205,6 +207,15 @@ class Backlog:
         for work in list(self._work.values()):
             work.not_before = 0.0
             self._schedule(work)
+
+    def note_uplink(self) -> None:
+        """An uplink has come, so try each failed device at once, and those about to fail."""
+        self.ledger.expedite()
+        for work in list(self._work.values()):
+            work.may_be_cured = not {work.running, *work.todo}.isdisjoint(AFTER_FETCH)
+            if work.device in self.ledger.failures:
+                work.not_before = 0.0
+                self._add(work, [], Patience.MANY_UPDATES)
 
     def due_times(self) -> list[float]:
         """Return the times at which `take` may have more to give. Some may be past."""

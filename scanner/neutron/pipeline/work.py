@@ -25,6 +25,7 @@ class Work:
     is_gone: bool = False
     has_appeared: bool = False  # at `since`, and was not just found by a sync
     is_updated_often: bool = False  # an update came even while it was getting its filters
+    may_be_cured: bool = False  # by a link that came after its details were fetched
     deadline: float = math.inf
     not_before: float = 0.0
     unfilter_at: float = 0.0
