@@ -19,6 +19,7 @@ from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
 from scanner.neutron.pipeline.jobs import Jobs
 from scanner.neutron.pipeline.links import LinkWatch
+from scanner.neutron.pipeline.uplinks import Uplinks
 
 LOG = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ class Upkeep:
         self._polls = Polls(
             loop, filters, survey.forwarding, lambda: self.repairs.look_soon(ENTRIES), clock
         )
+        self._uplinks = Uplinks(loop.mgr)
+        self._backlog = backlog
         self._links = links
         self._ports_jobs = ports_jobs
         self._activity = activity
@@ -96,3 +99,5 @@ class Upkeep:
             for device in self.survey.links.lost():
                 self._links.forgive_drift(device)
             self.repairs.check()
+        if self._uplinks.has_one_come(self.survey.links.scanner.links_now(self._uplinks.names)):
+            self._backlog.note_uplink()
