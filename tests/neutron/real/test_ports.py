@@ -110,9 +110,9 @@ def test_a_tap_is_plugged_while_qos_waits_for_another_ports_policy(stack):
     with stack.hanging_call(waiting, "qos_bandwidth_limit_rules"):
         next_one.boot()
 
-        assert next_one.hears(1) == ["plugged"] and waiting.hears(1) == ["plugged"]
+        assert next_one.hears(1) == ["plugged"] and waiting.news() == []
         assert "Timeout in RPC method pull" not in stack.log()
-    stack.until(lambda: limit(waiting))
+    assert waiting.hears(1) == ["plugged"] and limit(waiting)
 
 
 @only("linuxbridge")
