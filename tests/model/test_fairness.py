@@ -50,6 +50,22 @@ def test_taps_are_plugged_while_slow_calls_about_members_never_end(
     assert {port.status for port in ports} == {"ACTIVE"}
 
 
+def test_taps_are_plugged_though_those_calls_are_made_on_the_loops_thread(cloud, first):
+    def ask_slowly(*arguments):
+        cloud.clock.now += 6
+        members_change(cloud)
+        cloud.loop.sg_agent.devices_to_refilter.add(first.device)
+        return ask(*arguments)
+
+    ask = cloud.server.security_group_info_for_devices
+    cloud.server.security_group_info_for_devices = ask_slowly
+    cloud.loop._scanner_daemon.jobs.most = 0
+    (port,) = cloud.boot()
+    cloud.run(15)
+
+    assert port.status == "ACTIVE"
+
+
 def test_a_new_taps_filters_wait_for_no_other_ports_report(cloud, first):
     take(cloud, {REPORT: 4})
     for _ in range(21):

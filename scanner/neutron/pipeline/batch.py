@@ -33,7 +33,7 @@ class Batches:
     def __init__(
         self, loop: Any, backlog: Backlog, links: LinkWatch, jobs: Jobs, clock: Clock
     ) -> None:
-        self.filters = Filters(loop, clock)
+        self.filters = Filters(loop, jobs, clock)
         self.steps = Steps(loop, self.filters, links, self._refilter, clock)
         self.faults = Faults(loop, backlog, self.steps, self.filters, clock)
         self.time_to_active = self.steps.time_to_active
@@ -81,7 +81,7 @@ class Batches:
 
     def _is_free(self, needs: Needs) -> bool:
         if needs is Needs.FIREWALL:
-            return self.filters.is_free() and self._jobs.has_room_for_firewall()
+            return self.filters.is_free()
         return needs is Needs.NOTHING or self._jobs.has_room()
 
     def _is_theirs(self, step: Step, is_gone: bool) -> bool:

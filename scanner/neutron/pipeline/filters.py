@@ -22,7 +22,7 @@ from scanner.neutron.linuxbridge import conntrack
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.pipeline import theirs
 from scanner.neutron.pipeline.answers import Answers, Record
-from scanner.neutron.pipeline.jobs import OVERDUE, Call, Job
+from scanner.neutron.pipeline.jobs import OVERDUE, Call, Job, Jobs
 from scanner.neutron.pipeline.refusals import Refusals
 from scanner.neutron.pipeline.rollback import roll_back_failed_updates
 
@@ -50,13 +50,14 @@ class _Update:
 class Filters:
     """Groups are shared between ports, so one update runs at a time, unless it is overdue."""
 
-    def __init__(self, loop: Any, clock: Clock) -> None:
+    def __init__(self, loop: Any, jobs: Jobs, clock: Clock) -> None:
         # A new firewall's first apply drops the rules of every port that it has not been told of.
         # So each update takes in these devices, and until one has worked nothing else may run.
         self.unclaimed: set[Any] = set()
         # Devices that may have connections which no rule allows, and which Neutron will not cut.
         self.unchecked_flows: set[Any] = set()
         self._loop = loop
+        self._jobs = jobs
         self._clock = clock
         self._is_in_halves = False
         self._refusals = Refusals()
@@ -87,7 +88,8 @@ class Filters:
             self.unclaimed = set(" ".join(rules).split()).intersection(devices)
 
     def is_free(self) -> bool:
-        return all(self._clock() >= at for at in self._busy_until())
+        is_busy = any(self._clock() < at for at in self._busy_until())
+        return not is_busy and self._jobs.has_room_for_firewall()
 
     def is_refresh_due(self) -> bool:
         return self._loop.sg_agent.firewall_refresh_needed() and self._clock() >= self._refresh_at()
@@ -211,7 +213,9 @@ class Filters:
         update = _Update(self._clock() + OVERDUE)
         self._updates.append(update)
         try:
-            yield (answers := update.answers)
+            # Calls that are made on the loop's thread hold up the ports as an apply does.
+            with contextlib.nullcontext() if self._jobs.most else self._resting_afterwards():
+                yield (answers := update.answers)
             # Neutron notes a group's change only for the ports that the firewall has by then.
             if update.changed_meanwhile & {*answers.rules, *answers.members}:
                 self._loop.sg_agent.devices_to_refilter |= set(answers.ports)
