@@ -119,6 +119,16 @@ def test_the_extensions_get_a_gone_ports_id_at_each_attempt(cloud, vms):
     assert [call.args[1]["port_id"] for call in forget.mock_calls] == [vms[0].id] * 2
 
 
+def test_a_change_to_a_group_during_an_outage_starts_no_sync(cloud, vms, caplog):
+    caplog.set_level("INFO")
+    cloud.server.fails["groups"] = 10**6
+    for _ in range(5):
+        cloud.server.set_rules("web", [])
+        cloud.run(2)
+
+    assert "Agent out of sync" not in caplog.text
+
+
 def test_a_device_that_is_parked_for_its_uplink_is_tried_when_that_comes(cloud):
     cloud.kernel.delete("bond0")
     (port,) = cloud.boot(network="vlan")

@@ -104,7 +104,8 @@ class Batches:
         else:
             for work in batch:
                 self._backlog.done(work)
-            if self.faults.outages and any(w.device not in self._backlog for w in batch):
+            is_one_through = any(work.device not in self._backlog for work in batch)
+            if self.faults.outages and is_one_through and step is not Step.REFRESH:
                 self.faults.outages = 0
                 self._loop.fullsync = True  # the outage may have swallowed updates
         finally:
