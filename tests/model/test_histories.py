@@ -161,4 +161,4 @@ def test_every_port_ends_right(cloud, seed):
     cloud.run(200)
 
     cloud.assert_all_is_right()
-    assert cloud.calls.most_in_flight <= 8
+    assert cloud.calls.most_in_flight <= 10  # two of them about security groups
