@@ -145,13 +145,17 @@ def server_cpu(stack):
     return sum(sum(process.cpu_times()[:4]) for process in processes)
 
 
+def patience(vms):
+    return max(900, 10 * len(vms))
+
+
 def plugged_times(stack, vms, action):
     """Do `action`, and return the seconds until Nova hears of each of `vms`."""
     for vm in vms:
         vm.news()
     heard, start = len(stack.nova.events), time.monotonic()
     action()
-    stack.until(lambda: len(stack.nova.events) >= heard + len(vms), 900, every=0.25)
+    stack.until(lambda: len(stack.nova.events) >= heard + len(vms), patience(vms), every=0.25)
     assert all(vm.news() == ["plugged"] for vm in vms)
     return [at - start for at in stack.nova.times[heard:]]
 
@@ -162,8 +166,10 @@ def removal(stack, vms):
 
     start = time.monotonic()
     stack.host.delete_all([vm.name for vm in vms])
-    stack.until(lambda: not sql("SELECT 1 FROM neutron.ports WHERE status != 'DOWN'"), 900, 0.25)
-    stack.until(lambda: not has_rules(), 900, every=0.5)
+    stack.until(
+        lambda: not sql("SELECT 1 FROM neutron.ports WHERE status != 'DOWN'"), patience(vms), 0.25
+    )
+    stack.until(lambda: not has_rules(), patience(vms), every=0.5)
     seconds = time.monotonic() - start
     time.sleep(2.5)  # for the last events
     return seconds

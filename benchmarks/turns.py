@@ -21,8 +21,8 @@ default_log_levels = amqp=WARN,stevedore=WARN,neutron.api.rpc.handlers.securityg
 
 
 class Turns:
-    def __init__(self, stack, count, beside):
-        self.stack, self.count = stack, count
+    def __init__(self, stack, count, beside, extensions=()):
+        self.stack, self.count, self.extensions = stack, count, list(extensions)
         self.figures = collections.defaultdict(lambda: collections.defaultdict(list))
         self.agents = {"stock": None, "ours": ROOT}
         if beside:
@@ -39,7 +39,7 @@ class Turns:
     def start(self, agent):
         path = self.agents[agent]
         with mock.patch.dict(os.environ, {"PYTHONPATH": str(path or "")}):
-            extensions = ["l2_scanner"] if path else []
+            extensions = self.extensions + (["l2_scanner"] if path else [])
             self.stack.start_agent(extensions=extensions, settings=AGENT_SETTINGS)
 
     def note(self, agent, figures):
@@ -78,10 +78,10 @@ class Turns:
 
 
 @contextlib.contextmanager
-def taking_turns(options):
+def taking_turns(options, more_settings="", extensions=()):
     """VXLAN, l2population and two RPC workers, with Neutron's default timings."""
-    settings = f"{L2POPULATION}[DEFAULT]\nrpc_workers = 2\n"
+    settings = f"{L2POPULATION}[DEFAULT]\nrpc_workers = 2\n{more_settings}"
     with measure.scratch() as folder, running(folder, settings=settings) as stack:
-        turns = Turns(stack, options.turns, options.beside)
+        turns = Turns(stack, options.turns, options.beside, extensions)
         turns.start("stock")  # a port is bound only to a host that has an agent
         yield turns
