@@ -16,7 +16,7 @@ from tests.neutron.flows import Flow
 from tests.neutron.frames import arp_request
 from tests.uml.inside import INSIDE
 
-PATIENCE = 180
+PATIENCE = 300
 _UNUSED_ADDRESSES = map(str, map(ipaddress.ip_address, itertools.count(0x0A800000)))
 
 

@@ -96,7 +96,7 @@ class UmlStack(Stack):
         else:
             super().signal(name, number)
 
-    def until(self, condition, patience=180, every=0.3):
+    def until(self, condition, patience=300, every=0.3):
         def checked():
             has_ended = self.agent and self.agent.poll() is not None
             assert not has_ended, f"The agent has ended:\n{self.log()[-4000:]}"

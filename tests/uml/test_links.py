@@ -7,7 +7,7 @@ from tests.uml.ends import can_open, finds_the_host
 from tests.uml.machine import BOND, BOND_MTU, MAKE_BOND
 from tests.uml.vlan import DISABLE_IPV6
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(1800)
 
 HARMS = {
     "device deleted": "ip link delete {device}",

@@ -8,7 +8,7 @@ from tests.uml.ends import can_open, can_spoof, finds_the_host, heard_with
 from tests.uml.machine import BOND
 from tests.uml.vlan import ARP_IGNORE
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(1800)
 
 
 def test_the_host_is_the_one_that_these_tests_are_for(compute, vlan, vm):

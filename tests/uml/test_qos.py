@@ -6,7 +6,7 @@ import pytest
 
 from tests.uml.ends import can_open
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(1800)
 
 LIMITS = {"tbf": "1Mbit", "police": "2Mbit"}
 

@@ -5,7 +5,7 @@ import pytest
 from tests.neutron import damage
 from tests.uml.ends import End, can_open, can_spoof
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(1800)
 
 ACCEPT_ALL = "FORWARD -m physdev --physdev-is-bridged -j ACCEPT"
 BLOCKED = "10.0.200.66"

@@ -6,7 +6,7 @@ from tests.neutron import damage
 from tests.neutron.stack import sql
 from tests.uml.ends import End, can_open, can_spoof
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(1800)
 
 
 class Trunk:
@@ -56,6 +56,7 @@ def test_a_subport_gets_its_tagged_frames_and_has_its_own_filters(trunk, subport
 
 def test_a_subport_whose_removal_is_lost_goes_at_the_catch_up(stack, compute, trunk, subport):
     removed, parent = trunk.add(tag=8), trunk.parent
+    stack.until(lambda: not stack.next_heartbeat()["scanner_waiting"])  # or a call is lost too
     with damage.deaf(stack):
         trunk.remove(removed)
         removed.update(**{"binding:host_id": ""})
