@@ -275,10 +275,8 @@ class Filters:
             known = self.firewall.sg_members.get(group, {})
             lost = _addresses({f: known.get(f, ()) for f in families}) - _addresses(families)
             if any("/" in address for address in lost):  # as all of an address group's have
-                ports = self.firewall.filtered_ports.items()
-                self.unchecked_flows.update(
-                    d for d, p in ports if any(group in g for g in _groups(p))
-                )
+                # A port's record may not name the group yet, so every port's flows are judged.
+                self.unchecked_flows.update(self.firewall.filtered_ports)
 
     def _set_ports(self, answers: Answers, devices: set[Any], are_back: set[Any]) -> None:
         firewall, known = self.firewall, self.firewall.ports
