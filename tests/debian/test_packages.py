@@ -89,8 +89,8 @@ def check_the_log(debian):
     return debian.run(step("Daemon Started")).splitlines()
 
 
-def check_the_heartbeat(debian):
-    return dict(re.findall(r"(\w+): (.*)", debian.run(ADMIN + step("agent show"))))
+def check_the_host(debian):
+    return debian.run(f"{step('--check').strip()} || echo failed")
 
 
 def check_for_build(debian):
@@ -148,9 +148,7 @@ def test_the_switch_with_running_ports_and_the_way_back(stack, debian):
     assert debian.run(LIBRARIES) == libraries
 
     assert check_the_log(debian)[-1].endswith(OURS)
-    healthy = {"alive": "true", "scanner_stuck": "false", "parked_devices": "0"}
-    healthy.update(scanner_version=scanner.__version__, scanner_waiting="0")
-    stack.until(lambda: check_the_heartbeat(debian).items() >= healthy.items())
+    stack.until(lambda: check_the_host(debian) == "sound\n")
     assert check_for_build(debian) == ""
 
     vm.update(
@@ -162,11 +160,13 @@ def test_the_switch_with_running_ports_and_the_way_back(stack, debian):
     vm.news()
     vm.rebuild(same_ifindex=False)
     assert vm.hears(2) == ["unplugged", "plugged"]
-    assert "openstack network agent show" in debian.run("l2-scanner status || true")
+    assert f"l2-scanner {scanner.__version__}" in debian.run("l2-scanner status")
+    assert "run this as root" in debian.run("runuser -u nobody -- l2-scanner status 2>&1 || true")
 
     # As the user neutron, under Debian's sudo and rootwrap rules.
     assert "ebtables commands in one transaction" in log(debian)
     assert "in the stock way" not in log(debian)
+    assert "The kernel tells us of changes to ebtables, ip6tables, iptables" in log(debian)
 
     # As the page says, the VMs with port security leave first.
     stack.host.delete_all([tap for tap in stack.host.kernel() if tap != unfiltered.name])
@@ -252,4 +252,6 @@ def test_the_check_fails_on_a_hung_agent(stack, debian):
     vm.becomes("BUILD")
     assert check_for_build(debian) == f"{vm.id} BUILD\n"
     stack.until(lambda: stack.heartbeat()["scanner_stuck"])
-    assert check_the_heartbeat(debian)["scanner_stuck"].startswith("for ")
+    assert re.fullmatch(
+        "not sound: the agent has been stuck for .*\nfailed\n", check_the_host(debian)
+    )
