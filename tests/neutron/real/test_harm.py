@@ -24,7 +24,7 @@ SEEDS = range(6) if os.environ.get("HYPOTHESIS_PROFILE") == "long" else [5]
 SETTINGS = f"[linux_bridge]\nphysical_interface_mappings = harm:{UPLINK}\n[scanner]\ncooldown = 1\n"
 VNI = 501
 
-pytestmark = [pytest.mark.timeout(900), pytest.mark.newest_only, pytest.mark.traffic]
+pytestmark = [pytest.mark.timeout(900), pytest.mark.newest_only, pytest.mark.repairs]
 __test__ = linuxbridge_only
 
 

@@ -10,7 +10,7 @@ from tests.neutron.other_host import ADDRESS, OtherHost
 from tests.neutron.real.conftest import OURS, limit, linuxbridge_only, rules, slow_policy
 from tests.neutron.stack import LOCAL_IP, sql
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.traffic]
+pytestmark = [pytest.mark.timeout(600), pytest.mark.repairs]
 __test__ = linuxbridge_only
 
 VNI = 301
