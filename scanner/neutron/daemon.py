@@ -6,13 +6,15 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 from scanner.core.diff import DeviceInfo, diff_devices
 from scanner.core.ports import device_of
 from scanner.core.retry import Clock, RetryPolicy
 from scanner.neutron import heartbeat
+from scanner.neutron.adapters import adapter_for
+from scanner.neutron.interfaces import Arguments, Loop, Scan, StockLoop
 from scanner.neutron.pipeline.activity import Activity
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
@@ -34,23 +36,24 @@ _LONGEST_PASS = 0.01  # seconds; then it looks for new work before it starts ano
 class Daemon:
     """All that the mixin adds to one of Neutron's loops. Making one opens nothing."""
 
-    def __init__(self, loop: Any, clock: Clock = time.monotonic) -> None:
+    def __init__(self, loop: Loop, clock: Clock = time.monotonic) -> None:
         self.stopping = False
         self._loop = loop
         self._clock = clock
         self._backlog = Backlog(RetryPolicy(), clock)
         self._activity = Activity(clock)
-        self._links = LinkWatch(loop, self._backlog.add_updates, clock)
+        self._adapter = adapter_for(loop)
+        self._links = LinkWatch(loop, self._adapter, self._backlog.add_updates, clock)
         self._sleeper = Sleeper(self._links)
         self.jobs = Jobs(self._activity, self._sleeper.wake, clock)
-        self._batches = Batches(loop, self._backlog, self._links, self.jobs, clock)
+        self._batches = Batches(loop, self._adapter, self._backlog, self._links, self.jobs, clock)
         self.health = Health(loop, self._activity, self.jobs, clock)
         self._status: Service | None = None
         self._upkeep: Upkeep | None = None
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
         self._endpoint: object = None
-        self._previous: Mapping[str, Any] | None = None
+        self._previous: Scan | None = None
         self._scan_at = 0.0  # at the latest
 
     def run(self, policy: RetryPolicy) -> None:
@@ -75,7 +78,7 @@ class Daemon:
         if self._thread not in (None, threading.current_thread()):
             self._ended.wait(_LONGEST_STOP)
 
-    def scan(self, previous: Mapping[str, Any] | None, sync: bool) -> DeviceInfo:
+    def scan(self, previous: Scan | None, sync: bool) -> DeviceInfo:
         """Return what the stock `scan_devices` does, and which devices were re-created."""
         manager = self._loop.mgr
         updated = set(self._loop.rpc_callbacks.get_and_clear_updated_devices())
@@ -172,14 +175,17 @@ class Daemon:
         self._batches.note_scan(scan)
         self._links.end_scan(scan["timestamps"])
 
-    def _begin(self, devices: set[Any]) -> None:
+    def _begin(self, devices: set[str]) -> None:
         loop = self._loop
         self._batches.begin(devices)
         if loop._scanner_repairs is not None and self._upkeep is None:
+            stock = cast(StockLoop, loop)
             parts = self._backlog, self._batches, self._links, self.jobs, self._activity
-            self._upkeep = Upkeep(loop, *parts, self._sleeper.wake, self._clock)
+            self._upkeep = Upkeep(
+                stock, self._adapter.bridge_manager, *parts, self._sleeper.wake, self._clock
+            )
             reporter = Reporter(
-                loop, self._backlog, self._batches, self._upkeep, self.health, self._clock
+                stock, self._backlog, self._batches, self._upkeep, self.health, self._clock
             )
             self._status = Service(reporter, self._upkeep.look_now, self._sleeper.wake, self._clock)
         if self._status:
@@ -189,7 +195,7 @@ class Daemon:
         self._scan_at = 0.0  # for the RPCs that came before that
 
     @contextlib.contextmanager
-    def _hearing(self, name: str, arguments: Mapping[str, Any]) -> Iterator[None]:
+    def _hearing(self, name: str, arguments: Arguments) -> Iterator[None]:
         self._before_rpc(name, arguments)
         try:
             with (
@@ -199,7 +205,7 @@ class Daemon:
         finally:
             self._after_rpc()
 
-    def _before_rpc(self, name: str, arguments: Mapping[str, Any]) -> None:
+    def _before_rpc(self, name: str, arguments: Arguments) -> None:
         steps = self._batches.steps
         self._batches.filters.hear(name, arguments)
         steps.hear(name, arguments)

@@ -18,7 +18,7 @@ _MOST_TEXT = 240
 
 def update(
     configuration: dict[str, Any],
-    parked: Mapping[Any, str],
+    parked: Mapping[str, str],
     stuck: str | None,
     counters: Mapping[str, float],
     damage: Mapping[str, str],

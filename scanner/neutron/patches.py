@@ -27,7 +27,7 @@ It does the work of the stock loop, and so writes to that loop's state:
 
 - The loop's `fullsync`, `iter_num` and `network_ports`, the last with `_clean_network_ports`.
 - The endpoint's `updated_devices`, and the security group agent's `devices_to_refilter`.
-- The ipset manager's `ipset_sets`, which `filters` keeps free of duplicates.
+- The ipset manager's `ipset_sets`, which `writer` keeps free of duplicates.
 - The trunk driver's `_trunk_by_port_id`, through its `_tapi` and the registry's `_get_manager`,
   from which `trunks` drops the ports that are not on this host.
 - A gone port's record in the firewall, whose addresses `filters` takes out before its removal.
@@ -35,7 +35,7 @@ It does the work of the stock loop, and so writes to that loop's state:
 It calls or reads, in private:
 
 - The loop's module `_common_agent`, and `NetworkSegment` in `_agent_manager_base`.
-- `_update_security_group_info` of the security group agent, and the firewall's
+- `_update_security_group_info` of the security group agent, in `writer`, and the firewall's
   `_remove_conntrack_entries_from_port_deleted`, in `filters`.
 - The firewall's `_split_sgr_by_ethertype` and `_convert_sg_rule_to_iptables_args`, in `refusals`.
 - The QoS extension's `policy_map`, its lock and its `_process_update_policy`, in `qos`.

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from scanner.core.retry import Clock
 from scanner.neutron.catchup.messages import CatchUp
@@ -14,6 +13,7 @@ from scanner.neutron.catchup.rabbitmq import Reconnects
 from scanner.neutron.host.repairs import Repairs
 from scanner.neutron.host.state import Difference
 from scanner.neutron.host.survey import ENTRIES, Survey
+from scanner.neutron.interfaces import Arguments, BridgeManager, StockLoop
 from scanner.neutron.pipeline.activity import Activity
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
@@ -29,7 +29,8 @@ _REST_AFTER_A_FAULT = 5.0
 class Upkeep:
     def __init__(
         self,
-        loop: Any,
+        loop: StockLoop,
+        bridge_manager: BridgeManager | None,
         backlog: Backlog,
         batches: Batches,
         links: LinkWatch,
@@ -39,7 +40,7 @@ class Upkeep:
         clock: Clock,
     ) -> None:
         steps, filters = batches.steps, batches.filters
-        self.survey = survey = Survey(loop, steps, filters, backlog, clock)
+        self.survey = survey = Survey(loop, bridge_manager, steps, filters, backlog, clock)
         self.repairs = Repairs(loop, survey, steps, filters, backlog.ledger.policy, wake, clock)
         self.reconnects = Reconnects(loop)
         self.catch_up = CatchUp(loop, steps, filters, backlog, survey, clock)
@@ -48,7 +49,7 @@ class Upkeep:
         self._polls = Polls(
             loop, filters, survey.forwarding, lambda: self.repairs.look_soon(ENTRIES), clock
         )
-        self._uplinks = Uplinks(loop.mgr)
+        self._uplinks = Uplinks(loop.mgr, bridge_manager)
         self._backlog = backlog
         self._links = links
         self._ports_jobs = ports_jobs
@@ -64,7 +65,7 @@ class Upkeep:
             return [self._rest_until]
         return self.repairs.due_times() + self.catch_up.due_times() + self.jobs.due_times()
 
-    def hearing(self, rpc: str, arguments: Mapping[str, Any]) -> AbstractContextManager[None]:
+    def hearing(self, rpc: str, arguments: Arguments) -> AbstractContextManager[None]:
         return self.survey.forwarding.hearing(rpc, arguments)
 
     def check(self) -> None:

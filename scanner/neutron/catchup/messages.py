@@ -22,10 +22,11 @@ from scanner.neutron.catchup import trunks
 from scanner.neutron.catchup.reader import Reader, is_bound_here
 from scanner.neutron.host import compare
 from scanner.neutron.host.survey import Survey
+from scanner.neutron.interfaces import Details, StockLoop
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.jobs import Call, Job, Jobs
-from scanner.neutron.pipeline.steps import Details, Port, Steps, this_host
+from scanner.neutron.pipeline.steps import Port, Steps, this_host
 from scanner.neutron.pipeline.table import Step
 
 LOG = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ _RELEASE_EVERY = 2.0
 class CatchUp:
     def __init__(
         self,
-        loop: Any,
+        loop: StockLoop,
         steps: Steps,
         filters: Filters,
         backlog: Backlog,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import random
 from collections.abc import Callable
-from typing import Any
 
 from scanner.core.retry import Clock
 from scanner.core.text import describe
 from scanner.neutron.catchup.reader import Reader, is_bound_here
 from scanner.neutron.host.spelling import member
+from scanner.neutron.interfaces import Loop
 from scanner.neutron.linuxbridge.forwarding import FarPort, Forwarding, NetworkEntries, find_dead
 from scanner.neutron.linuxbridge.l2population import FLOODING_MAC
 from scanner.neutron.pipeline.filters import ADDRESS_GROUPS, Filters
@@ -35,7 +35,7 @@ _ON_MANY_HOSTS = (
 class Polls:
     def __init__(
         self,
-        loop: Any,
+        loop: Loop,
         filters: Filters,
         forwarding: Forwarding,
         note_dead: Callable[[], None],
@@ -63,9 +63,10 @@ class Polls:
                 return
 
     def _read_address_groups(self) -> Job:
-        firewall = self._filters.firewall
+        if not (firewall := self._filters.firewall):
+            return
         users: dict[str, set[str]] = {}
-        for device, port in firewall.filtered_ports.items() if firewall else ():
+        for device, port in firewall.filtered_ports.items():
             for group in port.get(ADDRESS_GROUPS) or ():
                 users.setdefault(group, set()).add(device)
         try:

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from scanner.neutron.interfaces import Loop
+
 
 class _Connection(NamedTuple):
     channel: Any
@@ -15,7 +17,7 @@ class _Connection(NamedTuple):
 class Reconnects:
     """oslo.messaging has no signal for it, but each listener gets a new channel."""
 
-    def __init__(self, loop: Any) -> None:
+    def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._channels: dict[Any, Any] = {}
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Collection, Generator
 from typing import Any
 
+from scanner.neutron.interfaces import Loop
 from scanner.neutron.pipeline.jobs import Call
 from scanner.neutron.pipeline.steps import this_host
 
@@ -13,7 +14,7 @@ _AT_A_TIME = 50
 
 
 class Reader:
-    def __init__(self, loop: Any) -> None:
+    def __init__(self, loop: Loop) -> None:
         self._loop = loop
 
     def pull(

@@ -12,7 +12,7 @@ from scanner.neutron.pipeline.jobs import Call, Job
 _TRUNK = "Trunk"
 
 
-def catch_up(reader: Reader, context: Any, port_ids: Collection[str]) -> Job:
+def catch_up(reader: Reader, context: object, port_ids: Collection[str]) -> Job:
     """`port_ids` are those of this host's ports."""
     from neutron.api.rpc.callbacks.consumer import registry
     from neutron.api.rpc.callbacks.exceptions import CallbackNotFound

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+
+from scanner.neutron.interfaces import Iptables
 
 
-def watch(manager: Any, note_hole: Callable[[], None]) -> None:
+def watch(manager: Iptables, note_hole: Callable[[], None]) -> None:
     """Come between an `IptablesManager` and its `_apply`, unless something has already."""
     if "_apply" in vars(manager):
         return
     stock, chains = manager._apply, set[str]()
 
     def apply() -> list[str]:
-        commands: list[str] = stock()
+        commands = stock()
         # It had to move its jumps, or to make a chain that it had made before.
         made = {command.split()[0][1:] for command in commands if command.startswith(":")}
         if chains and (made & chains or any(c.startswith("-I FORWARD ") for c in commands)):

@@ -19,6 +19,7 @@ from scanner.netlink.netfilter import Connections, Flow
 from scanner.netlink.routing import Routing
 from scanner.neutron.host import spelling
 from scanner.neutron.host.state import IPTABLES, Table
+from scanner.neutron.interfaces import Firewall
 from scanner.neutron.linuxbridge import root
 
 LOG = logging.getLogger(__name__)
@@ -125,7 +126,7 @@ class _Addresses:
 
 
 def guests(
-    firewall: Any, tables: Callable[[str], Mapping[str, Table]], taps: Collection[str]
+    firewall: Firewall, tables: Callable[[str], Mapping[str, Table]], taps: Collection[str]
 ) -> list[Guest]:
     """Return all of the firewall's ports. Only `taps` are to be judged."""
     filters = {p: found["filter"] for p in IPTABLES if (found := tables(p))}

@@ -7,11 +7,11 @@ from any master.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from scanner.netlink.queries import Entry
 from scanner.neutron.host.links import Links
 from scanner.neutron.host.state import EBTABLES, HIDING, Action
+from scanner.neutron.interfaces import BridgeManager
 from scanner.neutron.linuxbridge.l2population import FLOODING_MAC
 from scanner.neutron.linuxbridge.qos import Policies
 from scanner.neutron.linuxbridge.root import execute
@@ -20,7 +20,7 @@ _SetChange = tuple[str, bool, Sequence[str], Sequence[str]]  # name, is gone, mi
 
 
 class Remedies:
-    def __init__(self, manager: Any, policies: Policies, links: Links) -> None:
+    def __init__(self, manager: BridgeManager, policies: Policies, links: Links) -> None:
         self._manager = manager
         self._policies = policies
         self._links = links
@@ -74,7 +74,7 @@ class Remedies:
             order = {"-N": 0, "-F": 0, "-X": 2}
             commands = sorted(commands, key=lambda command: order.get(command[:2], 1))
             if program == EBTABLES:
-                self._manager.ebtables.run([command.split() for command in commands])
+                self._manager.run_ebtables([command.split() for command in commands])
                 return
             # A declaration makes a chain or empties it, whichever it needs by then.
             commands = [f":{c[3:]} - [0:0]" if c[:2] in ("-N", "-F") else c for c in commands]

@@ -11,7 +11,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from scanner.core.retry import Clock, RetryLedger, RetryPolicy
 from scanner.core.text import describe, printable
@@ -19,6 +19,7 @@ from scanner.neutron.host import applies, flows
 from scanner.neutron.host.remedies import Remedies
 from scanner.neutron.host.state import EBTABLES, IPTABLES, Action, Difference
 from scanner.neutron.host.survey import ENTRIES, FIREWALL, LIMITS, LINKS, SETS, BusyError, Survey
+from scanner.neutron.interfaces import BridgeManager, StockLoop
 from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.steps import Steps
 
@@ -52,7 +53,7 @@ class _Attempt(NamedTuple):
 class Repairs:
     def __init__(
         self,
-        loop: Any,
+        loop: StockLoop,
         survey: Survey,
         steps: Steps,
         filters: Filters,
@@ -67,7 +68,8 @@ class Repairs:
         self._steps = steps
         self._filters = filters
         self._clock = clock
-        self._remedies = Remedies(loop.mgr, steps.policies, survey.links)
+        # Without bridges, no difference has a remedy.
+        self._remedies = Remedies(cast(BridgeManager, loop.mgr), steps.policies, survey.links)
         self._cutter = flows.Cutter(wake)
         self._ledger: RetryLedger[str] = RetryLedger(policy, clock)
         self._attempts: dict[str, _Attempt] = {}

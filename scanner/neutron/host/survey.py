@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from scanner.core.ports import DEVICE_PREFIX
 from scanner.core.retry import Clock
@@ -16,8 +16,8 @@ from scanner.neutron.host import compare, kernel, wanted
 from scanner.neutron.host.links import Links
 from scanner.neutron.host.state import EBTABLES, IPTABLES, Difference, Network, Observed, Table
 from scanner.neutron.host.tables import Tables
+from scanner.neutron.interfaces import BridgeManager, StockLoop
 from scanner.neutron.linuxbridge.forwarding import Forwarding
-from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.steps import Steps
@@ -38,18 +38,25 @@ class Survey:
     """It only reads. Any thread may read `found`, `networks` and `host`."""
 
     def __init__(
-        self, loop: Any, steps: Steps, filters: Filters, backlog: Backlog, clock: Clock
+        self,
+        loop: StockLoop,
+        bridge_manager: BridgeManager | None,
+        steps: Steps,
+        filters: Filters,
+        backlog: Backlog,
+        clock: Clock,
     ) -> None:
-        self._has_bridges = isinstance(loop.mgr, LinuxBridgeMixin)
+        self.bridge_manager = bridge_manager
         self.found: dict[str, list[Difference]] = {
-            area: [] for area in (AREAS if self._has_bridges else [LINKS])
+            area: [] for area in (AREAS if bridge_manager else [LINKS])
         }
         self.networks: list[Network] = []
         self.host: Observed | None = None
         self.kernel = kernel.Kernel()
         self.links = Links(self.kernel, loop.mgr.scanner_netns, clock)
-        self.forwarding = Forwarding(loop, self._entries_of)
-        self.wanted = wanted.Wanted(loop.mgr, steps, self.kernel, self._has_bridges)
+        # Only linuxbridge's agent is sent forwarding entries.
+        self.forwarding = Forwarding(loop, cast(BridgeManager, loop.mgr), self._entries_of)
+        self.wanted = wanted.Wanted(loop.mgr, steps, self.kernel, bridge_manager)
         self.tables: dict[str, Tables] = {}
         self._notices: Notices | None = None
         self._sound_sets: object = None
@@ -58,7 +65,7 @@ class Survey:
         self._filters = filters
         self._backlog = backlog
         self._clock = clock
-        if self._has_bridges:
+        if bridge_manager:
             self._listen()
 
     def filenos(self) -> list[int]:
@@ -95,7 +102,7 @@ class Survey:
         if taps is not None:
             networks = [network for network in networks if not network.taps.keys().isdisjoint(taps)]
         host = self.links.observe(networks)
-        if not self._has_bridges:
+        if not self.bridge_manager:
             host = host._replace(links={**host.links, **self._loop.mgr.device_scanner.links_now()})
         if taps is None:
             self.networks, self.host = networks, host

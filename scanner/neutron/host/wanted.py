@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import collections
-import functools
 import ipaddress
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from scanner.core.ports import bridge_of
 from scanner.netlink.queries import Tunnel
 from scanner.neutron.host import spelling
 from scanner.neutron.host.kernel import Kernel
 from scanner.neutron.host.state import IPTABLES, Guests, Jumps, Network, Table
+from scanner.neutron.interfaces import (
+    BridgeManager,
+    Details,
+    Firewall,
+    IptablesRule,
+    IptablesTable,
+    StockManager,
+)
 from scanner.neutron.linuxbridge import ebtables
-from scanner.neutron.pipeline.steps import Details, Steps, segment_of
+from scanner.neutron.pipeline.steps import Steps, segment_of
 
 # Without its zones a connection is tracked in the wrong place, so those are restored first.
 _TABLES = "raw", "filter", "nat", "mangle"
@@ -23,17 +29,22 @@ _MAC = re.compile(r"(?<=--mac-source )\S+")
 
 
 class Wanted:
-    def __init__(self, manager: Any, steps: Steps, kernel: Kernel, has_bridges: bool) -> None:
+    def __init__(
+        self,
+        manager: StockManager,
+        steps: Steps,
+        kernel: Kernel,
+        bridge_manager: BridgeManager | None,
+    ) -> None:
         self._manager = manager
         self._steps = steps
         self._kernel = kernel
-        self._has_bridges = has_bridges
-        self._iptables: dict[Any, tuple[list[Any], set[str], Table]] = {}
+        self._bridge_manager = bridge_manager
+        self._iptables: dict[IptablesTable, tuple[list[IptablesRule], set[str], Table]] = {}
         self._spoofing: dict[str, tuple[Details, dict[str, list[str]]]] = {}
-        # Neutron logs a line whenever it shortens one.
-        self._vlan_name = functools.cache(lambda *vlan: manager.get_subinterface_name(*vlan))
+        self._vlan_names: dict[tuple[str, int], str] = {}  # Neutron logs each shortening
 
-    def networks(self, firewall: Any) -> list[Network]:
+    def networks(self, firewall: Firewall | None) -> list[Network]:
         """Return those with a wired port, unless the server has taken that port back."""
         ports: dict[str, dict[str, Details]] = collections.defaultdict(dict)
         for device, port in self._steps.ports.items():
@@ -41,13 +52,13 @@ class Wanted:
                 ports[port.details["network_id"]][device] = port.details
         return [self._network(taps, firewall) for taps in ports.values()]
 
-    def guests(self, firewall: Any, uplinks: Collection[str]) -> Guests:
-        ports = firewall.filtered_ports if firewall else self._manager.protected.copy()
+    def guests(self, firewall: Firewall | None, uplinks: Collection[str]) -> Guests:
+        ports = firewall.filtered_ports if firewall else self._protected()
         taps = {tap: self._bridge(tap, port) for tap, port in ports.items() if "network_id" in port}
         others = [*firewall.unfiltered_ports, *firewall.trusted_ports] if firewall else []
         return Guests(taps, others, uplinks)
 
-    def iptables(self, firewall: Any, program: str) -> dict[str, Table]:
+    def iptables(self, firewall: Firewall, program: str) -> dict[str, Table]:
         manager = firewall.iptables
         if program not in _programs(firewall) or not (firewall.ports or firewall.trusted_ports):
             return {}
@@ -56,7 +67,7 @@ class Wanted:
 
     def ebtables(self, devices: Collection[str]) -> dict[str, Table]:
         """`devices` are those that exist."""
-        protected, known = self._manager.protected.copy(), self._spoofing
+        protected, known = self._protected(), self._spoofing
         self._spoofing = {
             tap: known[tap]
             if tap in known and known[tap][0] is port
@@ -72,12 +83,16 @@ class Wanted:
         unknown = {prefix + tap for tap in undecided for prefix in ebtables.PREFIXES}
         return {"nat": Table(chains, jumps, ebtables.PREFIXES, unknown)} if protected else {}
 
+    def _protected(self) -> dict[str, Details]:
+        return self._bridge_manager.protected.copy() if self._bridge_manager else {}
+
     def _bridge(self, tap: str, port: Details) -> str:
         known = self._steps.ports.get(tap)
-        mapped = known and self._manager.bridge_mappings.get(known.details["physical_network"])
+        mappings = self._bridge_manager.bridge_mappings if self._bridge_manager else {}
+        mapped = known and mappings.get(known.details["physical_network"])
         return str(mapped or bridge_of(port["network_id"]))
 
-    def _table(self, table: Any) -> Table:
+    def _table(self, table: IptablesTable) -> Table:
         """It takes a tenth of a second at 200 ports, so it is kept until Neutron's changes."""
         rules, names, read = self._iptables.get(table, (None, None, None))
         is_same = rules is not None and list(map(id, rules)) == list(map(id, table.rules))
@@ -86,8 +101,8 @@ class Wanted:
             self._iptables[table] = list(table.rules), set(table.chains), read
         return read
 
-    def _network(self, ports: Mapping[str, Details], firewall: Any) -> Network:
-        manager, details = self._manager, list(ports.values())[-1]  # the one fetched last
+    def _network(self, ports: Mapping[str, Details], firewall: Firewall | None) -> Network:
+        manager, details = self._bridge_manager, list(ports.values())[-1]  # the one fetched last
         kind, physical, number = segment_of(details)
         network = Network(
             id=details["network_id"],
@@ -97,17 +112,17 @@ class Wanted:
             bridge=None,
             is_mapped=False,
             uplink=None,
-            parent=manager.interface_mappings.get(physical),
+            parent=self._manager.interface_mappings.get(physical),
             taps={device: port["admin_state_up"] for device, port in ports.items()},
         )
-        if not self._has_bridges:
+        if not manager:
             return network
         filtered = [tap for tap in ports if firewall and tap in firewall.filtered_ports]
         owner = self._steps.segment_owners.get(segment_of(details), network.id)
         network = network._replace(
             bridge=manager.get_bridge_name(network.id),
             filtered=filtered,
-            programs=_programs(firewall) if filtered else frozenset(),
+            programs=_programs(firewall) if firewall and filtered else frozenset(),
             has_segment=kind == "local" or owner == network.id,
         )
         if mapped := manager.bridge_mappings.get(physical):
@@ -120,8 +135,11 @@ class Wanted:
                 tunnel=self._tunnel(local_ip),
                 local_ip=local_ip,
             )
-        uplink = self._vlan_name(network.parent, number) if kind == "vlan" else network.parent
-        return network._replace(uplink=uplink)
+        if kind == "vlan" and network.parent:
+            if (vlan := (network.parent, number)) not in self._vlan_names:
+                self._vlan_names[vlan] = manager.get_subinterface_name(*vlan)
+            return network._replace(uplink=self._vlan_names[vlan])
+        return network._replace(uplink=network.parent)
 
     def _tunnel(self, local_ip: str) -> Tunnel:
         from oslo_config import cfg
@@ -132,12 +150,12 @@ class Wanted:
         return Tunnel(local_ip if options.l2_population else None, port, answers_arp)
 
 
-def sets(firewall: Any) -> dict[str, set[str]]:
+def sets(firewall: Firewall) -> dict[str, set[str]]:
     members = firewall.ipset.ipset_sets.items()
     return {name: set(map(spelling.member, addresses)) for name, addresses in members}
 
 
-def set_users(firewall: Any) -> dict[str, list[str]]:
+def set_users(firewall: Firewall) -> dict[str, list[str]]:
     """By ipset, return the taps whose rules use it."""
     by_group = {
         group: {
@@ -156,11 +174,11 @@ def set_users(firewall: Any) -> dict[str, list[str]]:
     return users
 
 
-def _programs(firewall: Any) -> frozenset[str]:
+def _programs(firewall: Firewall) -> frozenset[str]:
     return frozenset(IPTABLES if firewall.iptables.use_ipv6 else IPTABLES[:1])
 
 
-def _read_table(table: Any) -> Table:
+def _read_table(table: IptablesTable) -> Table:
     """Order the rules as Neutron does: those for the top first, and of two copies the last."""
     lines = [str(rule) for rule in sorted(table.rules, key=lambda rule: not rule.top)]
     prefix = f"{table.wrap_name}-"

@@ -11,10 +11,11 @@ import logging
 import queue
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from scanner.core.text import describe
+from scanner.neutron.interfaces import Conntrack, Record, Rule
 from scanner.neutron.linuxbridge.root import execute
 
 LOG = logging.getLogger(__name__)
@@ -43,15 +44,15 @@ END {
 class _CleanUp(NamedTuple):
     """The arguments of `IpConntrackManager._process`."""
 
-    ports: list[Mapping[str, Any]]
-    rule: Mapping[str, Any]
+    ports: list[Record]
+    rule: Rule
     remote_ips: list[str]  # one, or none for any
 
     @property
     def family(self) -> str:
         return str(self.rule["ethertype"]).lower()
 
-    def pairs(self, port: Mapping[str, Any]) -> Iterator[str]:
+    def pairs(self, port: Record) -> Iterator[str]:
         """Yield the source and destination of what its commands for `port` could match."""
         remote = _as_listed(self.remote_ips[0], self.family) if self.remote_ips else _ANY
         for address in port.get("fixed_ips", ()):
@@ -60,7 +61,7 @@ class _CleanUp(NamedTuple):
                 yield " ".join(ends if self.rule.get("direction") == "ingress" else ends[::-1])
 
 
-def sift_clean_ups(manager: Any, note_pairs: Callable[[Iterable[str]], None]) -> None:
+def sift_clean_ups(manager: Conntrack, note_pairs: Callable[[Iterable[str]], None]) -> None:
     """Come between Neutron's `IpConntrackManager` and its queue, unless something has already.
 
     Neutron's clean-ups know only fixed addresses, so `note_pairs` gets the devices that have more.
@@ -70,7 +71,9 @@ def sift_clean_ups(manager: Any, note_pairs: Callable[[Iterable[str]], None]) ->
     pass_on = manager._process
     waiting: queue.Queue[list[_CleanUp]] = queue.Queue()
 
-    def take(ports: Any, rule: Any, remote_ips: Any = None) -> None:
+    def take(
+        ports: Collection[Record], rule: Rule, remote_ips: Iterable[str] | None = None
+    ) -> None:
         note_pairs(port["device"] for port in ports if port.get("allowed_address_pairs"))
         remotes = [[address] for address in remote_ips or ()] or [[]]
         waiting.put([_CleanUp(list(ports), rule, remote) for remote in remotes])

@@ -10,10 +10,11 @@ import functools
 import logging
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from scanner.core.text import describe, printable
+from scanner.neutron.interfaces import Details
 from scanner.neutron.linuxbridge.root import execute
 
 LOG = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class Ebtables:
             _warn(f'it needs ebtables-nft {oldest} or newer, and this is "{version}"')
 
 
-def rules(details: Mapping[str, Any]) -> dict[str, list[str]]:
+def rules(details: Details) -> dict[str, list[str]]:
     """Return the rules that Neutron gives a port on an empty table, by chain."""
     from neutron.plugins.ml2.drivers.linuxbridge.agent import arp_protect
     from neutron_lib.utils import net

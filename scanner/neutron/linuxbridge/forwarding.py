@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from scanner.netlink.queries import Entry
+from scanner.neutron.interfaces import Arguments, BridgeManager, Loop, Segment
 from scanner.neutron.linuxbridge.l2population import FLOODING_MAC
 
 
@@ -101,19 +102,22 @@ def find_dead(
 
 
 class Forwarding:
-    def __init__(self, loop: Any, read: Callable[[str], Set[Entry]]) -> None:
+    def __init__(
+        self, loop: Loop, manager: BridgeManager, read: Callable[[str], Set[Entry]]
+    ) -> None:
         """`read` returns what the kernel has on a VXLAN device."""
         self.networks: dict[str, NetworkEntries] = {}
         # Held while entries are compared and changed, so that a message comes before or after.
         self.lock = threading.RLock()
         self._loop = loop
+        self._manager = manager
         self._read = read
 
     def of(self, network: str) -> NetworkEntries:
         return self.networks.setdefault(network, NetworkEntries())
 
     @contextlib.contextmanager
-    def hearing(self, rpc: str, arguments: Mapping[str, Any]) -> Iterator[None]:
+    def hearing(self, rpc: str, arguments: Arguments) -> Iterator[None]:
         """Take an RPC from the server, for Neutron to serve inside this block. Any thread."""
         if rpc == "network_delete":
             self.networks.pop(arguments.get("network_id", ""), None)
@@ -138,7 +142,7 @@ class Forwarding:
             # Every host hears of every network, and of its own ports.
             segment = self._loop.rpc_callbacks.network_map.get(name)
             hosts = table if is_update else table.get("ports", {})
-            hosts = {host: hosts[host] for host in hosts if host != self._loop.mgr.local_ip}
+            hosts = {host: hosts[host] for host in hosts if host != self._manager.local_ip}
             if not (hosts and segment and segment.network_type == "vxlan"):
                 continue
             network = self.of(name)
@@ -160,13 +164,13 @@ class Forwarding:
             yield from ((network, entry) for _, entry in changes if entry not in in_place)
 
     def _leave_out_present(
-        self, network: NetworkEntries, segment: Any, hosts: Mapping[str, list[Any]]
+        self, network: NetworkEntries, segment: Segment, hosts: Mapping[str, list[Any]]
     ) -> Set[Entry]:
         """Take out of a message what the kernel has already, and return that.
 
         Neutron would delete each such entry and add it again, which loses frames and takes minutes.
         """
-        found = self._read(self._loop.mgr.get_vxlan_device_name(segment.segmentation_id))
+        found = self._read(self._manager.get_vxlan_device_name(segment.segmentation_id))
         in_place = {entry for entry in found if _place(entry) not in network.changing}
         for host, ports in hosts.items():
             ports[:] = [p for p in ports if not in_place.issuperset(self._entries(host, *p))]
@@ -179,7 +183,7 @@ class Forwarding:
 
         found = [Entry(mac.lower(), str(ipaddress.ip_address(host)))]
         if mac == FLOODING_MAC:
-            return found if self._loop.mgr.vxlan_mode == "unicast_flooding" else []
+            return found if self._manager.vxlan_mode == "unicast_flooding" else []
         if cfg.CONF.VXLAN.arp_responder:
             found.append(Entry(mac.lower(), str(ipaddress.ip_address(address)), is_neighbour=True))
         return found

@@ -9,13 +9,14 @@ to flood to us. It sends our table just before that.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+
+from scanner.neutron.interfaces import Arguments, Details, Loop
 
 FLOODING_MAC = "00:00:00:00:00:00"
 
 
 class L2Population:
-    def __init__(self, loop: Any) -> None:
+    def __init__(self, loop: Loop) -> None:
         self.joined: set[str] = set()  # the networks that need no asking
         self._loop = loop
 
@@ -23,17 +24,19 @@ class L2Population:
     def is_on(self) -> bool:
         return bool(self._configuration.get("l2_population"))
 
-    def needs_table(self, details: Mapping[str, Any]) -> bool:
+    def needs_table(self, details: Details) -> bool:
         is_vxlan = details.get("network_type") == "vxlan"
         return is_vxlan and self.is_on and details["network_id"] not in self.joined
 
-    def report_up_and_ask_for_table(self, context: Any, device: Any, *agent_and_host: str) -> None:
+    def report_up_and_ask_for_table(
+        self, context: object, device: str, agent: str, host: str
+    ) -> None:
         report = self._loop.plugin_rpc.update_device_list
-        answer = report(context, [device], [], *agent_and_host, refresh_tunnels=True)
+        answer = report(context, [device], [], agent, host, refresh_tunnels=True)
         if answer["failed_devices_up"]:
             raise RuntimeError("the server cannot set its port up; the server's log says why")
 
-    def hear(self, rpc: str, arguments: Mapping[str, Any]) -> set[str]:
+    def hear(self, rpc: str, arguments: Arguments) -> set[str]:
         """Take an RPC from the server. Return the networks that no longer flood to this host."""
         left: set[str] = set()
         if rpc == "add_fdb_entries":
@@ -43,12 +46,12 @@ class L2Population:
             self.joined -= left
         return left
 
-    def _with_our_flooding(self, arguments: Mapping[str, Any]) -> Iterator[str]:
+    def _with_our_flooding(self, arguments: Arguments) -> Iterator[str]:
         address = self._configuration.get("tunneling_ip")
         for network, table in (arguments.get("fdb_entries") or {}).items():
             if any(mac == FLOODING_MAC for mac, _ in table.get("ports", {}).get(address, ())):
                 yield network
 
     @property
-    def _configuration(self) -> Any:
+    def _configuration(self) -> Mapping[str, object]:
         return self._loop.agent_state["configurations"]

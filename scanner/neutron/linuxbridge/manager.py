@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
+from scanner.neutron.interfaces import Details
 from scanner.neutron.linuxbridge.ebtables import Ebtables, empty_mac_chains_by_flushing
 
 if TYPE_CHECKING:
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
     )
 else:
     _Base = object
-
-Details = Mapping[str, Any]
 
 
 class LinuxBridgeMixin(_Base):  # type: ignore[misc]
@@ -30,6 +29,9 @@ class LinuxBridgeMixin(_Base):  # type: ignore[misc]
     def ebtables(self) -> Ebtables:
         empty_mac_chains_by_flushing()
         return Ebtables()
+
+    def run_ebtables(self, commands: list[list[str]]) -> None:
+        self.ebtables.run(commands)
 
     def try_to_protect_all(self, ports: Collection[Details]) -> bool:
         """Set several devices' anti-spoofing in one go, or change nothing and return False."""

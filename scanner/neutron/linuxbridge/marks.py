@@ -11,11 +11,13 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+from scanner.neutron.interfaces import Iptables
+
 
 class MarksOnly:
     """Stands in for that manager. It applies only the table of marks, and only if that changed."""
 
-    def __init__(self, manager: Any) -> None:
+    def __init__(self, manager: Iptables) -> None:
         self._manager = manager
         self._applied: object = None  # a new agent cannot know what the kernel has
 
@@ -35,5 +37,6 @@ class MarksOnly:
         if wanted != self._applied:
             self._applied, narrow = None, copy.copy(self._manager)
             narrow.ipv4, narrow.ipv6 = {"mangle": ipv4}, {"mangle": ipv6}
-            type(narrow)._apply(narrow)  # a wrapper on the instance would apply the original
+            vars(narrow).pop("_apply", None)  # that wrapper would apply the original
+            narrow._apply()
             self._applied = wanted

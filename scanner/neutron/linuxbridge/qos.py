@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
+from scanner.neutron.interfaces import Details, Loop, QosExtension, QosPolicy, QosRule
 from scanner.neutron.linuxbridge.marks import MarksOnly
 
 _HOOKS = {"ingress": "root", "egress": "ingress"}  # what comes into a guest goes out of its tap
 
 
-def policy_id_of(details: Mapping[str, Any]) -> str | None:
+def policy_id_of(details: Details) -> str | None:
     """The network's field has the last name in older releases."""
     fields = "qos_policy_id", "qos_network_policy_id", "network_qos_policy_id"
     return next(filter(None, map(details.get, fields)), None)
 
 
 class Policies:
-    def __init__(self, loop: Any) -> None:
+    def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._pushed: dict[str, Any] = {}  # for each policy that is being pulled: its last update
+        self._pushed: dict[
+            str, QosPolicy | None
+        ] = {}  # for each policy that is being pulled: its last update
 
     def begin(self) -> None:
         """Take on a new extension."""
@@ -28,7 +31,7 @@ class Policies:
         extension, driver = self._extension, self._extension.qos_driver
         take_update = extension._process_update_policy
 
-        def note_update(policy: Any) -> None:
+        def note_update(policy: QosPolicy) -> None:
             if policy.id in self._pushed:  # the extension ignores a policy that it does not know
                 self._pushed[policy.id] = policy
             take_update(policy)
@@ -37,7 +40,7 @@ class Policies:
         if getattr(driver, "iptables_manager", None):
             driver.iptables_manager = MarksOnly(driver.iptables_manager)
 
-    def is_wanted_by(self, details: Mapping[str, Any]) -> bool:
+    def is_wanted_by(self, details: Details) -> bool:
         return bool(policy_id_of(details)) and self._is_loaded
 
     def is_known(self, policy_id: str) -> bool:
@@ -48,7 +51,7 @@ class Policies:
         self._pushed[policy_id] = None
         return self._extension.resource_rpc.pull(self._loop.context, "QosPolicy", policy_id)
 
-    def apply(self, details: Mapping[str, Any], pulled: Any) -> None:
+    def apply(self, details: Details, pulled: QosPolicy | None) -> None:
         """Set a port's limits. `pulled` is its policy, if the extension did not know that."""
         if pulled is not None:
             with self.lock():
@@ -66,14 +69,14 @@ class Policies:
 
         return lockutils.internal_lock("qos-port")
 
-    def known(self) -> dict[str, Any]:
+    def known(self) -> dict[str, QosPolicy]:
         return dict(self._extension.policy_map.known_policies) if self._is_loaded else {}
 
-    def of(self, details: Mapping[str, Any]) -> Any:
+    def of(self, details: Details) -> QosPolicy | None:
         """Return the policy that was last applied to a port, if any."""
         return self._extension.policy_map.get_port_policy(details) if self._is_loaded else None
 
-    def update(self, old: Any, new: Any) -> None:
+    def update(self, old: QosPolicy, new: QosPolicy) -> None:
         """Apply the server's version of a policy, unless a message has replaced `old` since."""
         with self.lock():
             if self._extension.policy_map.get_policy(new.id) is old:
@@ -92,13 +95,13 @@ class Policies:
             if (port["device"], _HOOKS[rule.direction]) == (device, hook):
                 self._extension.qos_driver.create_bandwidth_limit(port, rule)
 
-    def forget(self, details: Mapping[str, Any]) -> None:
+    def forget(self, details: Details) -> None:
         """It notes a port's policy before it applies it, so a retry would find nothing to do."""
         if self._is_loaded:
             with self.lock():
                 self._extension.policy_map.clean_by_port(details)
 
-    def _bandwidth_limits(self) -> Iterator[tuple[Any, Any]]:
+    def _bandwidth_limits(self) -> Iterator[tuple[Details, QosRule]]:
         for policy in self.known().values():
             limits = [rule for rule in policy.rules if rule.rule_type == "bandwidth_limit"]
             for port in self._extension.policy_map.get_ports(policy):
@@ -111,5 +114,5 @@ class Policies:
         return "qos" in self._loop.ext_manager.names()
 
     @property
-    def _extension(self) -> Any:
-        return self._loop.ext_manager["qos"].obj
+    def _extension(self) -> QosExtension:
+        return cast(QosExtension, self._loop.ext_manager["qos"].obj)

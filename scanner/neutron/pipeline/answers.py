@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-Record = Mapping[str, Any]  # the server's word on one port
-Rule = Mapping[str, Any]
+from scanner.neutron.interfaces import Addresses, Members, Record, Rule
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 
 class Answers:
@@ -17,12 +19,12 @@ class Answers:
     """
 
     def __init__(self) -> None:
-        self.ports: dict[Any, Record] = {}  # by device
+        self.ports: dict[str, Record] = {}  # by device
         self._own_groups: set[str] = set()
         self._own_remote_groups: set[str] = set()
         # Each with the number of its call. Members are by remote group and IP version.
         self._rules: dict[str, tuple[int, list[Rule]]] = {}
-        self._members: dict[tuple[str, str], tuple[int, Any]] = {}
+        self._members: dict[tuple[str, str], tuple[int, Addresses]] = {}
 
     def take(self, number: int, info: Mapping[str, Any], is_own: bool) -> None:
         """Take the answer of `security_group_info_for_devices`. Calls are numbered as made."""
@@ -42,20 +44,20 @@ class Answers:
         return {group: r for group, (_, r) in self._rules.items() if group in self._own_groups}
 
     @property
-    def members(self) -> dict[str, dict[str, Any]]:
+    def members(self) -> dict[str, Members]:
         """By remote group and IP version."""
         named = {
             rule.get("remote_group_id") or rule.get("remote_address_group_id")
             for rules in self.rules.values()
             for rule in rules
         }
-        members: dict[str, dict[str, Any]] = {group: {} for group in self._own_remote_groups}
+        members: dict[str, dict[str, Addresses]] = {group: {} for group in self._own_remote_groups}
         for (group, family), (_, addresses) in self._members.items():
             if group in members or group in named:
                 members.setdefault(group, {})[family] = addresses
-        return members
+        return {**members}
 
 
-def _keep_later(known: dict[Any, tuple[int, Any]], key: Any, number: int, value: Any) -> None:
+def _keep_later(known: dict[_K, tuple[int, _V]], key: _K, number: int, value: _V) -> None:
     if key not in known or known[key][0] < number:
         known[key] = number, value

@@ -18,10 +18,11 @@ import heapq
 import itertools
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from scanner.core.retry import Clock, Failure, RetryLedger, RetryPolicy
+from scanner.neutron.interfaces import Scan
 from scanner.neutron.pipeline.table import AFTER_FETCH, ALL, SET_UP, Step
 from scanner.neutron.pipeline.work import Batch, Work
 
@@ -68,23 +69,23 @@ class Backlog:
     """A step stays here until it has worked. One that is added while it runs is run again."""
 
     def __init__(self, policy: RetryPolicy, clock: Clock = time.monotonic) -> None:
-        self.ledger: RetryLedger[Any] = RetryLedger(policy, clock)
+        self.ledger: RetryLedger[str] = RetryLedger(policy, clock)
         self._clock = clock
-        self._work: dict[Any, Work] = {}
+        self._work: dict[str, Work] = {}
         self._queues: dict[Kind, list[_Entry]] = collections.defaultdict(list)
         self._timers: list[_Entry] = []
         self._numbers = itertools.count()
         self._last_turns: dict[Kind, int] = {}
 
-    def __contains__(self, device: Any) -> bool:
+    def __contains__(self, device: str) -> bool:
         return device in self._work
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[str]:
         return iter(self._work.copy())
 
-    def add_scan(self, scan: Mapping[str, Any], known: Collection[Any] | None) -> None:
+    def add_scan(self, scan: Scan, known: Collection[str] | None) -> None:
         """Take in a scan. `known` holds the previous scan's devices, and is None for the first."""
-        replugged: set[Any] = getattr(scan, "replugged", set())
+        replugged: set[str] = getattr(scan, "replugged", set())
         came = set() if known is None else set(scan["added"]).difference(known)
         for count, device in enumerate([*scan["removed"], *replugged, *came]):
             work = self._start_again(device, is_gone=device in scan["removed"])
@@ -99,14 +100,14 @@ class Backlog:
             self._add(self._work[device], SET_UP, Patience.ROUTINE)
         self.add_updates(set(scan["updated"]) - replugged)
 
-    def add_updates(self, devices: Iterable[Any], steps: Collection[Step] = SET_UP) -> None:
+    def add_updates(self, devices: Iterable[str], steps: Collection[Step] = SET_UP) -> None:
         """An update may be a failing device's cure, so that one is tried at once."""
         for count, work in enumerate(map(self._get, devices)):
             if not work.is_gone:
                 work.not_before = 0.0
                 self._add(work, steps, Patience.NEWS if count < FEW else Patience.MANY_UPDATES)
 
-    def add_removal(self, device: Any) -> None:
+    def add_removal(self, device: str) -> None:
         """Report a device that is gone as down once more."""
         work = self._get(device)
         work.is_gone = True
@@ -221,7 +222,7 @@ class Backlog:
         """Return the times at which `take` may have more to give. Some may be past."""
         return [at for at, *_ in self._timers[:1]]
 
-    def waiting(self) -> dict[Any, Waiting]:
+    def waiting(self) -> dict[str, Waiting]:
         """Leave out the devices that only keep their filters. Any thread."""
         now, found = self._clock(), {}
         for device, work in self._work.copy().items():
@@ -242,12 +243,12 @@ class Backlog:
             for device, work in self._work.items()
         )
 
-    def _get(self, device: Any) -> Work:
+    def _get(self, device: str) -> Work:
         if device not in self._work:
             self._work[device] = Work(device, self._clock(), next(self._numbers))
         return self._work[device]
 
-    def _start_again(self, device: Any, is_gone: bool) -> Work:
+    def _start_again(self, device: str, is_gone: bool) -> Work:
         """The device came or went, so its past failures say nothing any more."""
         work, now = self._get(device), self._clock()
         self.ledger.forget(device)

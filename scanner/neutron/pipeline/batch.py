@@ -8,12 +8,13 @@ answered holds up only the ports that it is about.
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from scanner.core.retry import Clock
 from scanner.core.text import listing
 from scanner.core.timings import DELETE_GRACE
+from scanner.neutron.adapters import Adapter
+from scanner.neutron.interfaces import Loop, Scan
 from scanner.neutron.pipeline import theirs
 from scanner.neutron.pipeline.backlog import Backlog, Kind
 from scanner.neutron.pipeline.faults import Faults
@@ -31,22 +32,28 @@ _THEIR_SIZE = 64
 
 class Batches:
     def __init__(
-        self, loop: Any, backlog: Backlog, links: LinkWatch, jobs: Jobs, clock: Clock
+        self,
+        loop: Loop,
+        adapter: Adapter,
+        backlog: Backlog,
+        links: LinkWatch,
+        jobs: Jobs,
+        clock: Clock,
     ) -> None:
-        self.filters = Filters(loop, jobs, clock)
-        self.steps = Steps(loop, self.filters, links, self._refilter, clock)
+        self.filters = Filters(loop, adapter, jobs, clock)
+        self.steps = Steps(loop, adapter, self.filters, links, self._refilter, clock)
         self.faults = Faults(loop, backlog, self.steps, self.filters, clock)
         self.time_to_active = self.steps.time_to_active
-        self.devices: Collection[Any] = ()  # of the last scan
+        self.devices: Collection[str] = ()  # of the last scan
         self._loop = loop
         self._backlog = backlog
         self._links = links
         self._jobs = jobs
         self._clock = clock
-        self._scan: Mapping[str, Any] = {}
+        self._scan: Scan = {}
         self._uses_their_steps = False
 
-    def begin(self, devices: Collection[Any]) -> None:
+    def begin(self, devices: Collection[str]) -> None:
         """Take on the firewall and the extensions that Neutron has made, on a host of `devices`."""
         self._uses_their_steps = not theirs.is_known_loop(self._loop)
         if self._uses_their_steps:
@@ -54,7 +61,7 @@ class Batches:
         self.filters.begin(devices)
         self.steps.policies.begin()
 
-    def note_scan(self, scan: Mapping[str, Any]) -> None:
+    def note_scan(self, scan: Scan) -> None:
         self._scan, self.devices = scan, scan["current"]
         self.filters.cut_connections(scan["removed"])
 
@@ -138,7 +145,7 @@ class Batches:
             seen = theirs.process(self._loop, self._scan, added=new, updated=devices - new)
             self.steps.note_foreign_set_up(seen.fetched, seen.reports)
 
-    def _refilter(self, devices: set[Any]) -> None:
+    def _refilter(self, devices: set[str]) -> None:
         self._backlog.add_updates(devices.intersection(self.devices), [Step.FILTER])
 
     def _without_going(self, batch: Batch) -> Batch:

@@ -9,6 +9,7 @@ from typing import Any
 
 from scanner.core.retry import Clock, RetryPolicy
 from scanner.core.text import describe, listing, printable
+from scanner.neutron.interfaces import Loop
 from scanner.neutron.pipeline.backlog import LONGEST_SERVER_WAIT, Backlog
 from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.jobs import Call, Job, ServerError
@@ -30,7 +31,7 @@ class Faults:
     """
 
     def __init__(
-        self, loop: Any, backlog: Backlog, steps: Steps, filters: Filters, clock: Clock
+        self, loop: Loop, backlog: Backlog, steps: Steps, filters: Filters, clock: Clock
     ) -> None:
         self.outages = 0  # the failures of the present one
         self._loop = loop
@@ -54,7 +55,7 @@ class Faults:
         else:
             self._count(batch[0], error)
 
-    def settle_named(self, batch: Batch, causes: Mapping[Any, str]) -> None:
+    def settle_named(self, batch: Batch, causes: Mapping[str, str]) -> None:
         """End a step that has said which devices failed. They need not be tried one by one."""
         for work in batch:
             if work.device in causes and not work.is_stale:

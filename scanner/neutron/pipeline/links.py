@@ -11,7 +11,8 @@ from scanner.core.link import Link
 from scanner.core.retry import Clock
 from scanner.core.text import describe, printable
 from scanner.devices import LoopScanner
-from scanner.neutron.manager import ScannerManagerMixin
+from scanner.neutron.adapters import Adapter
+from scanner.neutron.interfaces import Details, Loop
 
 LOG = logging.getLogger(__name__)
 
@@ -28,25 +29,29 @@ class LinkWatch:
     """
 
     def __init__(
-        self, loop: Any, update: Callable[[list[Any]], None], clock: Clock = time.monotonic
+        self,
+        loop: Loop,
+        adapter: Adapter,
+        update: Callable[[list[str]], None],
+        clock: Clock = time.monotonic,
     ) -> None:
         """`update` puts devices in the backlog."""
-        self._stamps: Mapping[Any, Any] = {}  # of the last scan
+        self._stamps: Mapping[str, Any] = {}  # of the last scan
         self._loop = loop
+        self._adapter = adapter
         self._update = update
         self._clock = clock
         self._needs_scan = False
         self._came: set[str] = set()
         self._updated: set[str] = set()
         self._seen_up: set[str] = set()
-        self._admin_down: set[Any] = set()
+        self._admin_down: set[str] = set()
         self._active: dict[str, Link] = {}  # the link of each ACTIVE port, as last seen
         self._drifts: dict[str, tuple[float, str]] = {}  # when to log it, and what happened
 
     @property
     def scanner(self) -> LoopScanner | None:
-        manager = self._loop.mgr
-        return manager.device_scanner if isinstance(manager, ScannerManagerMixin) else None
+        return self._adapter.scanner
 
     def read(self) -> bool:
         """Take in the scanner's changes, and tell whether any since the last scan need one.
@@ -80,7 +85,7 @@ class LinkWatch:
         self._updated, self._came, self._needs_scan = set(), set(), False
         return updated
 
-    def end_scan(self, stamps: Mapping[Any, Any]) -> None:
+    def end_scan(self, stamps: Mapping[str, Any]) -> None:
         self._stamps = stamps
         self.read()  # or a change that the scan has seen would be taken for a later one
 
@@ -92,7 +97,7 @@ class LinkWatch:
         due = [at for at, _ in self._drifts.copy().values()]
         return max(0.0, min(due) - self._clock()) if due else None
 
-    def take_going(self, devices: Collection[Any]) -> set[Any]:
+    def take_going(self, devices: Collection[str]) -> set[str]:
         """Return those of `devices` that the next scan may find gone or re-created.
 
         One whose link has only gone down is returned once, and not at the next call.
@@ -110,7 +115,7 @@ class LinkWatch:
             going |= went_down
         return going
 
-    def note_details(self, details: Mapping[str, Any]) -> None:
+    def note_details(self, details: Details) -> None:
         """Take the server's word on a device that is about to be wired."""
         device = details["device"]
         self.note_inactive(device)
@@ -120,7 +125,7 @@ class LinkWatch:
             self._admin_down.add(device)
             self._seen_up.discard(device)
 
-    def note_wired(self, details: Mapping[str, Any]) -> None:
+    def note_wired(self, details: Details) -> None:
         scanner = self.scanner
         if scanner is not None and "port_id" in details and details["admin_state_up"]:
             self._active.update(scanner.links_now([details["device"]]))

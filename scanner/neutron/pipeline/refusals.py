@@ -8,10 +8,9 @@ VMs' traffic.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
+from scanner.neutron.interfaces import Firewall, Rule
 from scanner.neutron.linuxbridge import root
-from scanner.neutron.pipeline.answers import Rule
 
 Groups = Mapping[str, list[Rule]]
 
@@ -31,7 +30,7 @@ class Refusals:
             for group, rules in groups.items()
         }
 
-    def try_again(self, firewall: Any, groups: Groups) -> None:
+    def try_again(self, firewall: Firewall, groups: Groups) -> None:
         """Forget the groups' refused rules that are deleted, or that iptables now takes."""
         suspects = {
             group: [rule for rule in groups[group] if _key(rule) in self._causes[group]]
@@ -39,7 +38,7 @@ class Refusals:
         }
         self.find(firewall, suspects)
 
-    def find(self, firewall: Any, groups: Groups) -> bool:
+    def find(self, firewall: Firewall, groups: Groups) -> bool:
         """Note which of the groups' rules are refused, and tell whether any is."""
         found: dict[str, dict[str, str]] = {}
         for program in ("iptables", "ip6tables") if firewall.iptables.use_ipv6 else ("iptables",):
@@ -62,13 +61,13 @@ def _key(rule: Rule) -> str:
     return repr(sorted(rule.items()))
 
 
-def _as_text(firewall: Any, program: str, rule: Rule) -> str:
+def _as_text(firewall: Firewall, program: str, rule: Rule) -> str:
     ipv4, ipv6 = firewall._split_sgr_by_ethertype([dict(rule)])
     own = ipv4 if program == "iptables" else ipv6
     return " ".join((own and firewall._convert_sg_rule_to_iptables_args(own[0])) or ())
 
 
-def _refused(firewall: Any, program: str, texts: list[str]) -> Iterator[tuple[str, str]]:
+def _refused(firewall: Firewall, program: str, texts: list[str]) -> Iterator[tuple[str, str]]:
     """Yield each refused rule with its error. It raises if iptables fails without any rule too."""
     if not (texts and _error_of(firewall, program, texts)):
         return
@@ -83,7 +82,7 @@ def _refused(firewall: Any, program: str, texts: list[str]) -> Iterator[tuple[st
         yield texts[0], error
 
 
-def _error_of(firewall: Any, program: str, texts: list[str]) -> str | None:
+def _error_of(firewall: Firewall, program: str, texts: list[str]) -> str | None:
     from oslo_concurrency import lockutils
 
     chain = f"{firewall.iptables.wrap_name}-try"  # should it be left, the next update removes it

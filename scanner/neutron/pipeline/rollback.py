@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from scanner.neutron.interfaces import Firewall
 
-def roll_back_failed_updates(firewall: Any) -> None:
+
+def roll_back_failed_updates(firewall: Firewall) -> None:
     firewall.defer_apply = partial(_all_or_nothing, firewall)
 
 
 @contextlib.contextmanager
-def _all_or_nothing(firewall: Any) -> Iterator[None]:
+def _all_or_nothing(firewall: Firewall) -> Iterator[None]:
     restore = _save(firewall)
     firewall.filter_defer_apply_on()
     try:
@@ -30,9 +32,13 @@ def _all_or_nothing(firewall: Any) -> Iterator[None]:
             raise
 
 
-def _save(firewall: Any) -> Callable[[], None]:
+def _save(firewall: Firewall) -> Callable[[], None]:
     iptables = firewall.iptables
-    shared = firewall.filtered_ports, firewall.unfiltered_ports, firewall.sg_rules
+    shared: list[dict[str, Any]] = [
+        firewall.filtered_ports,
+        firewall.unfiltered_ports,
+        firewall.sg_rules,
+    ]
     copies = [dict(each) for each in shared]
     members, trusted = dict(firewall.sg_members), list(firewall.trusted_ports)
     tables = [

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from scanner.core.histogram import Histogram
 from scanner.core.retry import Clock
 from scanner.core.text import describe, listing, printable
+from scanner.neutron.adapters import Adapter
+from scanner.neutron.interfaces import Arguments, Details, Loop
 from scanner.neutron.linuxbridge.l2population import L2Population
-from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.linuxbridge.qos import Policies, policy_id_of
 from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.jobs import Call, Job, ServerError
@@ -30,8 +31,7 @@ LOG = logging.getLogger(__name__)
 
 _NOT_PLUGGED = "plug_interface returned False; the agent's log says why"
 
-Details = Mapping[str, Any]
-Segment = tuple[Any, Any, Any]  # its type, physical network and number
+SegmentKey = tuple[object, object, object]  # its type, physical network and number
 
 
 class StepError(Exception):
@@ -64,25 +64,27 @@ class Port:
 class Steps:
     def __init__(
         self,
-        loop: Any,
+        loop: Loop,
+        adapter: Adapter,
         filters: Filters,
         links: LinkWatch,
-        refilter: Callable[[set[Any]], None],
+        refilter: Callable[[set[str]], None],
         clock: Clock,
     ) -> None:
         """`refilter` queues FILTER for some devices."""
-        self.ports: dict[Any, Port] = {}  # of the devices that are bound to this host
-        self.segment_owners: dict[Segment, str] = {}  # the network that was last wired to each
+        self.ports: dict[str, Port] = {}  # of the devices that are bound to this host
+        self.segment_owners: dict[SegmentKey, str] = {}  # the network that was last wired to each
         self.l2population = L2Population(loop)
         self.policies = Policies(loop)
         self.time_to_active = Histogram((0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 300.0))
         self._loop = loop
+        self._adapter = adapter
         self._filters = filters
         self._links = links
         self._refilter = refilter
         self._clock = clock
-        self._listed: set[Any] = set()  # in the loop's `network_ports`
-        self._untold: dict[Any, str] = {}  # by device, the port whose removal the extensions lack
+        self._listed: set[str] = set()  # in the loop's `network_ports`
+        self._untold: dict[str, str] = {}  # by device, the port whose removal the extensions lack
         self._pulling_since: dict[str, float] = {}  # by QoS policy
 
     def has_port(self, work: Work) -> bool:
@@ -125,7 +127,7 @@ class Steps:
                 self._links.note_details(details)
                 self._remember(details)
 
-    def ask_for_details(self, devices: list[Any]) -> Generator[Call, Any, list[Details]]:
+    def ask_for_details(self, devices: list[str]) -> Generator[Call, Any, list[Details]]:
         """The server sets their ports to BUILD."""
         loop = self._loop
         fetch = loop.plugin_rpc.get_devices_details_list
@@ -149,7 +151,7 @@ class Steps:
         else:
             LOG.info("Device %s not defined on plugin", printable(device))
 
-    def hear(self, rpc: str, arguments: Mapping[str, Any]) -> None:
+    def hear(self, rpc: str, arguments: Arguments) -> None:
         """Note what Neutron is about to take apart, so that it is not repaired. Any thread."""
         is_here = is_deactivation_here(rpc, arguments)
         if is_here or rpc == "network_delete":
@@ -164,10 +166,7 @@ class Steps:
         if outdated := are_back - renewed:
             manager.delete_arp_spoofing_protection(outdated)
         ports = [self.ports[work.device].details for work in batch if self.has_port(work)]
-        is_quick = isinstance(manager, LinuxBridgeMixin) and len(ports) > 1
-        if not (is_quick and manager.try_to_protect_all(ports)):
-            for details in ports:
-                manager.setup_arp_spoofing_protection(details["device"], details)
+        self._adapter.protect(ports)
 
     def wire(self, batch: Batch) -> None:
         from neutron.plugins.ml2.drivers.agent._agent_manager_base import NetworkSegment
@@ -250,7 +249,7 @@ class Steps:
         if failure:
             raise failure
 
-    def note_foreign_set_up(self, fetched: Iterable[Details], reports: Mapping[Any, bool]) -> None:
+    def note_foreign_set_up(self, fetched: Iterable[Details], reports: Mapping[str, bool]) -> None:
         """Learn what a loop's own steps have done. `reports` tells which they reported up."""
         for details in fetched:
             device = details["device"]
@@ -271,44 +270,44 @@ class Steps:
             name = printable(work.device)
             LOG.info("Device %s is ACTIVE, %.1f s after it appeared", name, seconds)
 
-    def _tell_of_update(self, device: Any, details: Details) -> None:
+    def _tell_of_update(self, device: str, details: Details) -> None:
         self._loop.ext_manager.handle_port(self._loop.context, details)
         self._publish("after_update", device, details)
 
-    def _tell_of_removal(self, port: Details, answer: Any) -> None:
+    def _tell_of_removal(self, port: Details, answer: object) -> None:
         try:
             self._loop.ext_manager.delete_port(self._loop.context, port)
         finally:
             self._publish("after_delete", port["device"], answer)
 
-    def _forget(self, device: Any) -> Any:
+    def _forget(self, device: str) -> str | None:
         """Return the id of its port."""
         self.ports.pop(device, None)
         self._listed.discard(device)
         return self._loop._clean_network_ports(device)
 
-    def _publish(self, event: str, device: Any, state: Any) -> None:
+    def _publish(self, event: str, device: str, state: object) -> None:
         from neutron_lib.callbacks import events, registry, resources
 
         payload = events.DBEventPayload(self._loop.context, states=(state,), resource_id=device)
         registry.publish(resources.PORT_DEVICE, event, self._loop, payload=payload)
 
 
-def _for_extensions(device: Any, tell: Callable[[], None]) -> Call:
+def _for_extensions(device: str, tell: Callable[[], None]) -> Call:
     """The trunk driver asks the server about each new port."""
     return Call(f"telling the extensions of device {printable(device)}", tell, is_local=True)
 
 
-def segment_of(details: Details) -> Segment:
+def segment_of(details: Details) -> tuple[Any, Any, Any]:
     return details.get("network_type"), details["physical_network"], details.get("segmentation_id")
 
 
-def is_deactivation_here(rpc: str, arguments: Mapping[str, Any]) -> bool:
+def is_deactivation_here(rpc: str, arguments: Arguments) -> bool:
     """After a live migration Neutron takes the tap off its bridge on purpose."""
     return rpc == "binding_deactivate" and arguments.get("host") == this_host()
 
 
-def this_host() -> Any:
+def this_host() -> str:
     from oslo_config import cfg
 
-    return cfg.CONF.host
+    return str(cfg.CONF.host)

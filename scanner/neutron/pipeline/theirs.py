@@ -7,10 +7,11 @@ those steps, with each batch whole, in place of our own.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from scanner.core.diff import DeviceInfo
+from scanner.neutron.interfaces import Details, GroupAgent, Loop, Scan, Server
 from scanner.neutron.pipeline.fingerprint import fingerprint
 from scanner.neutron.pipeline.jobs import ServerError
 
@@ -36,9 +37,9 @@ _KNOWN_SG_AGENTS = {4289740638, 2182020496}  # Neutron 20 to 28, and 29
 class Witness:
     """Stands in for the loop's client of the server, and notes what the loop's own steps do."""
 
-    def __init__(self, client: Any) -> None:
-        self.fetched: list[Mapping[str, Any]] = []
-        self.reports: dict[Any, bool] = {}  # by device: whether it was reported up
+    def __init__(self, client: Server) -> None:
+        self.fetched: list[Details] = []
+        self.reports: dict[str, bool] = {}  # by device: whether it was reported up
         self._client = client
 
     def __getattr__(self, name: str) -> Any:
@@ -48,24 +49,24 @@ class Witness:
         self.fetched += (answer := self._client.get_devices_details_list(*args, **kwargs))
         return answer
 
-    def update_device_up(self, context: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
+    def update_device_up(self, context: object, device: str, *args: Any, **kwargs: Any) -> Any:
         self.reports[device] = True
         return self._client.update_device_up(context, device, *args, **kwargs)
 
-    def update_device_down(self, context: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
+    def update_device_down(self, context: object, device: str, *args: Any, **kwargs: Any) -> Any:
         self.reports[device] = False
         return self._client.update_device_down(context, device, *args, **kwargs)
 
 
-def is_known_loop(loop: Any) -> bool:
+def is_known_loop(loop: Loop) -> bool:
     return fingerprint(loop, _LOOP_STEPS) in _KNOWN_LOOPS
 
 
-def is_known_sg_agent(sg_agent: Any) -> bool:
+def is_known_sg_agent(sg_agent: GroupAgent) -> bool:
     return fingerprint(sg_agent, _SG_AGENT_STEPS) in _KNOWN_SG_AGENTS
 
 
-def process(loop: Any, scan: Mapping[str, Any], **devices: set[Any]) -> Witness:
+def process(loop: Loop, scan: Scan, **devices: set[str]) -> Witness:
     """Give the loop's own steps some of the `added`, `updated` and `removed` of `scan`."""
     info = DeviceInfo(scan, **{"added": set(), "updated": set(), "removed": set(), **devices})
     client = loop.plugin_rpc
@@ -81,7 +82,7 @@ def process(loop: Any, scan: Mapping[str, Any], **devices: set[Any]) -> Witness:
 
 
 @contextlib.contextmanager
-def keeping_refilters(sg_agent: Any) -> Iterator[None]:
+def keeping_refilters(sg_agent: GroupAgent) -> Iterator[None]:
     """Neutron forgets which devices need a refilter before it asks for their groups."""
     refilters = sg_agent.devices_to_refilter
     try:

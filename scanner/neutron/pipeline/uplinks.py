@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from scanner.core.link import Link
+from scanner.neutron.interfaces import BridgeManager, StockManager
 
 
 class Uplinks:
     """Not just any link: our own failed attempts make some, and containers make many."""
 
-    def __init__(self, manager: Any) -> None:
-        self.names: set[str] = {
-            *manager.interface_mappings.values(),
-            *getattr(manager, "bridge_mappings", {}).values(),  # macvtap has neither of these
-            *filter(None, [getattr(manager, "local_int", None)]),
-        }
+    def __init__(self, manager: StockManager, bridge_manager: BridgeManager | None) -> None:
+        self.names = set(manager.interface_mappings.values())
+        if bridge_manager:
+            self.names.update(bridge_manager.bridge_mappings.values())
+            self.names.update(
+                filter(None, [getattr(bridge_manager, "local_int", None)])
+            )  # with VXLAN
         self._seen: set[tuple[int, bool]] | None = None
 
     def has_one_come(self, links: Mapping[str, Link]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from scanner.neutron.pipeline.table import Step
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Work:
     """Steps read it. Only the backlog changes it."""
 
-    device: Any
+    device: str
     since: float
     number: int  # keeps the order of work that came together
     todo: set[Step] = dataclasses.field(default_factory=set)
@@ -39,7 +39,7 @@ Batch = list[Work]
 class SomeFailedError(Exception):
     """A step has worked for all of its devices but these."""
 
-    def __init__(self, causes: dict[Any, str]) -> None:
+    def __init__(self, causes: dict[str, str]) -> None:
         self.causes = causes
 
 

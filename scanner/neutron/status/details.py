@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from scanner.core.text import listing
 from scanner.neutron.host.state import Network, Observed
+from scanner.neutron.interfaces import Details, Firewall, QosPolicy
 
 
 def path(device: str, network: Network | None, host: Observed) -> list[dict[str, Any]]:
@@ -37,7 +38,7 @@ def _hop(role: str, name: str, host: Observed) -> dict[str, Any]:
     }
 
 
-def filters(device: str, firewall: Any) -> str:
+def filters(device: str, firewall: Firewall | None) -> str:
     if not firewall:
         return "none that we check: the agent has no iptables firewall"
     if port := firewall.filtered_ports.get(device):
@@ -49,7 +50,7 @@ def filters(device: str, firewall: Any) -> str:
     return "none: it is trusted" if device in firewall.trusted_ports else "not set yet"
 
 
-def anti_spoofing(details: Mapping[str, Any] | None) -> str:
+def anti_spoofing(details: Details | None) -> str:
     """`details` are those from which it was set."""
     if details is None:
         return "none"
@@ -63,11 +64,11 @@ def anti_spoofing(details: Mapping[str, Any] | None) -> str:
     return f"only from [{listing(macs)}] and [{listing(addresses)}]"
 
 
-def limits(policy: Any) -> str:
+def limits(policy: QosPolicy | None) -> str:
     return f"{', '.join(_rules(policy)) or 'no rules'} (policy {policy.id})" if policy else "none"
 
 
-def _rules(policy: Any) -> Iterator[str]:
+def _rules(policy: QosPolicy) -> Iterator[str]:
     for rule in policy.rules:
         if rule.rule_type == "bandwidth_limit":
             yield f"{rule.direction} {rule.max_kbps} kbit/s"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from scanner.core.retry import Clock
+from scanner.neutron.interfaces import Loop
 from scanner.neutron.pipeline.activity import STUCK_AFTER, Activity
 from scanner.neutron.pipeline.jobs import OVERDUE, Jobs
 
@@ -14,7 +15,7 @@ from scanner.neutron.pipeline.jobs import OVERDUE, Jobs
 class Health:
     """Any thread may ask."""
 
-    def __init__(self, loop: Any, activity: Activity, jobs: Jobs, clock: Clock) -> None:
+    def __init__(self, loop: Loop, activity: Activity, jobs: Jobs, clock: Clock) -> None:
         self.passed_at = clock()
         self.is_connected = True  # to RabbitMQ
         self._loop = loop

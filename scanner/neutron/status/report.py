@@ -15,6 +15,7 @@ from scanner import __version__
 from scanner.core.ports import device_of
 from scanner.core.retry import Clock
 from scanner.neutron.host.state import Difference
+from scanner.neutron.interfaces import StockLoop
 from scanner.neutron.pipeline.backlog import Backlog, Waiting
 from scanner.neutron.pipeline.batch import Batches
 from scanner.neutron.pipeline.steps import this_host
@@ -29,7 +30,7 @@ Row = dict[str, Any]
 class Reporter:
     def __init__(
         self,
-        loop: Any,
+        loop: StockLoop,
         backlog: Backlog,
         batches: Batches,
         upkeep: Upkeep,
@@ -76,7 +77,7 @@ class Reporter:
             rows = [self._in_detail(row, asked) for row in rows if _names(row, asked)]
         return {**report, "ports": rows}
 
-    def _rows(self, waiting: dict[Any, Waiting], differences: list[Difference]) -> list[Row]:
+    def _rows(self, waiting: dict[str, Waiting], differences: list[Difference]) -> list[Row]:
         steps, host = self._batches.steps, self._upkeep.survey.host
         ports, records = steps.ports.copy(), getattr(self._batches.filters.firewall, "ports", {})
         affecting = collections.defaultdict(list)
@@ -116,7 +117,7 @@ class Reporter:
             "path": details.path(device, network, survey.host) if survey.host else [],
             "filters": details.filters(device, self._batches.filters.firewall),
             "anti_spoofing": details.anti_spoofing(protected.get(device)),
-            "limits": details.limits(port and steps.policies.of(known)),
+            "limits": details.limits(steps.policies.of(known) if port else None),
             "reported": port and port.reported and port.reported._asdict(),
             "differences": [str(each) for each in self._upkeep.standing() if device in each.taps],
         }

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from scanner.neutron import ScannerManagerMixin
+from scanner.neutron.adapters import adapter_for
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.testing import FakeNamespace
 
@@ -26,7 +27,8 @@ def watch(links, clock):
     """It has seen tap0 become ACTIVE."""
     manager = Manager()
     manager.scanner_netns = links
-    watch = LinkWatch(SimpleNamespace(mgr=manager), pytest.fail, clock)
+    loop = SimpleNamespace(mgr=manager)
+    watch = LinkWatch(loop, adapter_for(loop), pytest.fail, clock)
     watch.begin_scan()
     watch.end_scan(manager.get_devices_modified_timestamps(["tap0"]))
     watch.note_wired({"device": "tap0", "port_id": "0", "admin_state_up": True})

@@ -1,0 +1,55 @@
+"""All that the pipeline does in another way for another kind of manager."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+
+from scanner.devices import LoopScanner
+from scanner.neutron.interfaces import BridgeManager, Details, Firewall, Loop
+from scanner.neutron.linuxbridge import conntrack
+from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
+from scanner.neutron.manager import ScannerManagerMixin
+
+NoteFlows = Callable[[Iterable[str]], None]  # gets devices whose flows Neutron will not cut
+
+
+class Adapter:
+    """For any manager. It makes only the stock loop's calls."""
+
+    bridge_manager: BridgeManager | None = None
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+
+    @property
+    def scanner(self) -> LoopScanner | None:
+        manager = self._loop.mgr
+        return manager.device_scanner if isinstance(manager, ScannerManagerMixin) else None
+
+    def take_on(self, firewall: Firewall, note_flows: NoteFlows) -> None:
+        """Neutron has made a new firewall."""
+
+    def protect(self, ports: Collection[Details]) -> None:
+        """Set their anti-spoofing."""
+        for details in ports:
+            self._loop.mgr.setup_arp_spoofing_protection(details["device"], details)
+
+
+class BridgeAdapter(Adapter):
+    bridge_manager: BridgeManager
+
+    def __init__(self, loop: Loop, manager: BridgeManager) -> None:
+        super().__init__(loop)
+        self.bridge_manager = manager
+
+    def take_on(self, firewall: Firewall, note_flows: NoteFlows) -> None:
+        conntrack.sift_clean_ups(firewall.ipconntrack, note_flows)
+
+    def protect(self, ports: Collection[Details]) -> None:
+        if len(ports) < 2 or not self.bridge_manager.try_to_protect_all(ports):
+            super().protect(ports)
+
+
+def adapter_for(loop: Loop) -> Adapter:
+    manager = loop.mgr
+    return BridgeAdapter(loop, manager) if isinstance(manager, LinuxBridgeMixin) else Adapter(loop)
