@@ -39,7 +39,7 @@ It calls or reads, in private:
   `_remove_conntrack_entries_from_port_deleted`, in `filters`.
 - The firewall's `_split_sgr_by_ethertype` and `_convert_sg_rule_to_iptables_args`, in `refusals`.
 - The QoS extension's `policy_map`, its lock and its `_process_update_policy`, in `qos`.
-- The source of the loop's and that agent's steps, in `theirs`, to tell whether we know them.
+- The source of the loop's and that agent's steps, in `foreign`, to tell whether we know them.
 - Each RPC listener's channel, through `_poll_style_listener`, in `rabbitmq`.
 - The RPC server's first endpoint, in `extension`, as Neutron gives no other way to the loop.
 """

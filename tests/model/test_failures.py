@@ -2,7 +2,7 @@
 
 import pytest
 
-from scanner.neutron.pipeline import theirs
+from scanner.neutron.pipeline import foreign
 
 SSH, HTTP, ODD = (22, None), (80, None), (132, None)
 
@@ -73,7 +73,7 @@ class TestARefusedRule:
 @pytest.mark.parametrize("is_known", [True, False], ids=["our halves", "Neutron's call"])
 @pytest.mark.parametrize("change", ["a rule is revoked", "a group is taken off"])
 def test_connections_are_cut_though_the_first_update_fails(cloud, monkeypatch, change, is_known):
-    monkeypatch.setattr(theirs, "is_known_sg_agent", lambda _: is_known)
+    monkeypatch.setattr(foreign, "is_known_sg_agent", lambda _: is_known)
     cloud.server.set_rules("web", [SSH])
     (port,) = cloud.boot()
     cloud.run(5)
@@ -144,7 +144,7 @@ def test_a_device_that_is_parked_for_its_uplink_is_tried_when_that_comes(cloud):
 
 
 def test_status_knows_the_ports_of_a_loop_with_steps_of_its_own(cloud, monkeypatch):
-    monkeypatch.setattr(theirs, "is_known_loop", lambda _: False)
+    monkeypatch.setattr(foreign, "is_known_loop", lambda _: False)
     ports = cloud.boot(3)
     cloud.run(5)
     cloud.server.update(ports[0], is_enabled=False)

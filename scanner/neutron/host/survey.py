@@ -123,7 +123,7 @@ class Survey:
         firewall = self._filters.firewall
         if program == EBTABLES:
             return self.wanted.ebtables({*self._loop.mgr.get_all_devices(), *self._backlog})
-        if not firewall or self._filters.unclaimed:  # a new agent knows no rules yet
+        if not firewall or self._filters.with_inherited_rules:  # a new agent knows no rules yet
             return {}
         if firewall.iptables.iptables_apply_deferred:
             raise BusyError

@@ -58,7 +58,7 @@ class NetworkEntries:
         self.doubted |= ours - set(self.told.values())
         self.doubted_at = now
 
-    def doubt_all(self, now: float) -> None:
+    def doubt_every_entry(self, now: float) -> None:
         self.doubted.update(self.told.copy().values())
         self.doubted_at = self.doubted_at and now
 

@@ -143,14 +143,14 @@ class Backlog:
 
     def end_round(self, work: Work) -> None:
         """Note that a device is set up, so that what follows is only an update."""
-        if not work.is_stale:
+        if not work.has_link_changed:
             work.is_new = work.is_back = work.has_appeared = False
             work.since = self._clock()
 
     def done(self, work: Work, *needless: Step) -> None:
         """End the running step, if it has not been ended yet."""
         if work.running is not None:
-            if not work.is_stale:
+            if not work.has_link_changed:
                 work.todo.difference_update(needless)
                 work.is_updated_often = work.running is Step.FILTER and Step.FILTER in work.todo
             if work.running is Step.DOWN and work.is_gone:
@@ -161,7 +161,7 @@ class Backlog:
     def postpone(self, work: Work, until: float) -> None:
         """End the running step, to run it again."""
         step, work.running = work.running, None
-        if step is not None and (step is Step.DOWN or not work.is_stale):
+        if step is not None and (step is Step.DOWN or not work.has_link_changed):
             work.todo.add(step)
             work.not_before = until
             if step is Step.UNFILTER:
@@ -255,7 +255,7 @@ class Backlog:
         work.todo &= {Step.DOWN}
         work.is_back, work.is_gone, work.has_appeared = work.is_gone, is_gone, not is_gone
         work.since, work.deadline, work.unfilter_at = now, math.inf, now + KEEP_FILTERS
-        work.is_stale, work.not_before, work.batch_limits = True, 0.0, {}
+        work.has_link_changed, work.not_before, work.batch_limits = True, 0.0, {}
         work.is_updated_often = False
         return work
 
@@ -270,7 +270,7 @@ class Backlog:
         while len(batch) < size and _trim(queue):
             work = heapq.heappop(queue)[-1]
             work.todo.remove(kind.step)
-            work.running, work.is_stale, work.ticket = kind.step, False, next(self._numbers)
+            work.running, work.has_link_changed, work.ticket = kind.step, False, next(self._numbers)
             batch.append(work)
         self._last_turns[kind] = next(self._numbers)
         return batch
@@ -278,7 +278,7 @@ class Backlog:
     @staticmethod
     def _fetch_again(work: Work) -> None:
         """Old details are not tried again: the port may have changed, or been mended."""
-        if work.running in AFTER_FETCH and not work.is_stale:
+        if work.running in AFTER_FETCH and not work.has_link_changed:
             work.todo.difference_update(AFTER_FETCH)
             work.running = Step.FETCH
 

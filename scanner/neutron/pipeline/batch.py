@@ -15,7 +15,7 @@ from scanner.core.text import listing
 from scanner.core.timings import DELETE_GRACE
 from scanner.neutron.adapters import Adapter
 from scanner.neutron.interfaces import Loop, Scan
-from scanner.neutron.pipeline import theirs
+from scanner.neutron.pipeline import foreign
 from scanner.neutron.pipeline.backlog import Backlog, Kind
 from scanner.neutron.pipeline.faults import Faults
 from scanner.neutron.pipeline.filters import Filters
@@ -27,7 +27,7 @@ from scanner.neutron.pipeline.work import Batch, NotYetError, SomeFailedError
 
 LOG = logging.getLogger(__name__)
 
-_THEIR_SIZE = 64
+_FOREIGN_BATCH_SIZE = 64
 
 
 class Batches:
@@ -51,12 +51,12 @@ class Batches:
         self._jobs = jobs
         self._clock = clock
         self._scan: Scan = {}
-        self._uses_their_steps = False
+        self._has_foreign_steps = False
 
     def begin(self, devices: Collection[str]) -> None:
         """Take on the firewall and the extensions that Neutron has made, on a host of `devices`."""
-        self._uses_their_steps = not theirs.is_known_loop(self._loop)
-        if self._uses_their_steps:
+        self._has_foreign_steps = not foreign.is_known_loop(self._loop)
+        if self._has_foreign_steps:
             LOG.info("This loop has steps of its own, so they get each batch whole")
         self.filters.begin(devices)
         self.steps.policies.begin()
@@ -77,13 +77,13 @@ class Batches:
         return bool(taken)
 
     def _size_of(self, kind: Kind) -> int:
-        if self.filters.unclaimed and kind.step is not Step.FILTER:
+        if self.filters.with_inherited_rules and kind.step is not Step.FILTER:
             return 0
         if not self._is_free(kind.step.row.needs):
             return 0
-        if self._is_theirs(kind.step, kind.is_gone):
+        if self._is_foreign(kind.step, kind.is_gone):
             # With l2population their first report must find all of a network's ports in BUILD.
-            return ALL if self.steps.l2population.is_on else _THEIR_SIZE
+            return ALL if self.steps.l2population.is_on else _FOREIGN_BATCH_SIZE
         return kind.step.row.batch_size
 
     def _is_free(self, needs: Needs) -> bool:
@@ -91,8 +91,8 @@ class Batches:
             return self.filters.is_free()
         return needs is Needs.NOTHING or self._jobs.has_room()
 
-    def _is_theirs(self, step: Step, is_gone: bool) -> bool:
-        return self._uses_their_steps and (step is Step.FETCH or (step is Step.DOWN and is_gone))
+    def _is_foreign(self, step: Step, is_gone: bool) -> bool:
+        return self._has_foreign_steps and (step is Step.FETCH or (step is Step.DOWN and is_gone))
 
     def _run(self, step: Step, batch: Batch) -> Job:
         try:
@@ -121,28 +121,28 @@ class Batches:
                     self._backlog.postpone(work, self._clock() + 1)
 
     def _take(self, step: Step, batch: Batch) -> Job:
-        if self._is_theirs(step, batch[0].is_gone):
-            self._call_their_steps(batch)
+        if self._is_foreign(step, batch[0].is_gone):
+            self._call_foreign_steps(batch)
             return
         yield from step.row.run(self.steps, batch) or ()
         for work in batch:
-            if step is Step.FETCH and not work.is_stale:
+            if step is Step.FETCH and not work.has_link_changed:
                 needed = (s for s in Step if (asks := s.row.after_fetch) and asks(self.steps, work))
                 self._backlog.follow_with(work, needed)
             elif step is Step.REPORT:
                 self._backlog.end_round(work)
 
-    def _call_their_steps(self, batch: Batch) -> None:
+    def _call_foreign_steps(self, batch: Batch) -> None:
         devices = {work.device for work in batch}
         if batch[0].is_gone:
             for device in devices:
                 self.steps.ports.pop(device, None)
-            theirs.process(self._loop, self._scan, removed=devices)
+            foreign.process(self._loop, self._scan, removed=devices)
             for work in batch:
                 self._backlog.done(work, Step.UNFILTER)
         else:
             new = {work.device for work in batch if work.is_new}
-            seen = theirs.process(self._loop, self._scan, added=new, updated=devices - new)
+            seen = foreign.process(self._loop, self._scan, added=new, updated=devices - new)
             self.steps.note_foreign_set_up(seen.fetched, seen.reports)
 
     def _refilter(self, devices: set[str]) -> None:
@@ -153,7 +153,7 @@ class Batches:
         going = self._links.take_going([work.device for work in batch if not work.is_gone])
         rest = []
         for work in batch:
-            if work.device in going or work.is_stale:
+            if work.device in going or work.has_link_changed:
                 self._backlog.postpone(work, self._clock() + DELETE_GRACE)
             else:
                 rest.append(work)

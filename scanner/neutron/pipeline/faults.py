@@ -58,7 +58,7 @@ class Faults:
     def settle_named(self, batch: Batch, causes: Mapping[str, str]) -> None:
         """End a step that has said which devices failed. They need not be tried one by one."""
         for work in batch:
-            if work.device in causes and not work.is_stale:
+            if work.device in causes and not work.has_link_changed:
                 self._count(work, StepError(causes[work.device]), goes_alone=False)
             else:
                 self._backlog.done(work)
@@ -89,7 +89,7 @@ class Faults:
             ask = loop.sg_plugin_rpc.security_group_info_for_devices
             yield Call("checking the server", partial(ask, loop.context, devices))
             yield from self._steps.ask_for_details(devices)
-            if not self._filters.unclaimed:
+            if not self._filters.with_inherited_rules:
                 self._filters.remove(set(devices))  # setting them would add rules
                 loop.mgr.delete_arp_spoofing_protection(set(devices))
         except Exception as error:

@@ -20,7 +20,7 @@ from scanner.core.retry import Clock
 from scanner.core.text import listing
 from scanner.neutron.adapters import Adapter
 from scanner.neutron.interfaces import Arguments, Firewall, Loop, Record
-from scanner.neutron.pipeline import theirs
+from scanner.neutron.pipeline import foreign
 from scanner.neutron.pipeline.answers import Answers
 from scanner.neutron.pipeline.jobs import OVERDUE, Call, Job, Jobs
 from scanner.neutron.pipeline.rollback import roll_back_failed_updates
@@ -53,7 +53,7 @@ class Filters:
     def __init__(self, loop: Loop, adapter: Adapter, jobs: Jobs, clock: Clock) -> None:
         # A new firewall's first apply drops the rules of every port that it has not been told of.
         # So each update takes in these devices, and until one has worked nothing else may run.
-        self.unclaimed: set[str] = set()
+        self.with_inherited_rules: set[str] = set()
         # Devices that may have connections which no rule allows, and which Neutron will not cut.
         self.unchecked_flows: set[str] = set()
         self._loop = loop
@@ -81,13 +81,13 @@ class Filters:
         self._writer, sg_agent, note_flows = None, self._loop.sg_agent, self.unchecked_flows.update
         if not (firewall := self.firewall):
             return
-        if theirs.is_known_sg_agent(sg_agent):
+        if foreign.is_known_sg_agent(sg_agent):
             self._writer = FirewallWriter(sg_agent, note_flows)
         roll_back_failed_updates(firewall)
         self._adapter.take_on(firewall, note_flows)
         if devices:
             rules = firewall.iptables.get_rules_for_table("filter")
-            self.unclaimed = set(" ".join(rules).split()).intersection(devices)
+            self.with_inherited_rules = set(" ".join(rules).split()).intersection(devices)
 
     def is_free(self) -> bool:
         is_busy = any(self._clock() < at for at in self._busy_until())
@@ -113,7 +113,7 @@ class Filters:
 
         Return why some are left without a rule.
         """
-        asked, new = devices | self.unclaimed, new | self.unclaimed
+        asked, new = devices | self.with_inherited_rules, new | self.with_inherited_rules
         known = set(getattr(getattr(self._loop.sg_agent, "firewall", None), "ports", ()))
         if not (writer := self._writer):
             # Only for a device that is not passed as new does the firewall cut connections.
@@ -126,10 +126,12 @@ class Filters:
             with self._update() as answers:
                 yield from self._ask(answers, list(asked))
                 writer.try_refused_rules(answers)
-                devices = devices | self.unclaimed  # a later update may have set those by now
+                devices = (
+                    devices | self.with_inherited_rules
+                )  # a later update may have set those by now
                 with self._resting_afterwards():
                     writer.apply(answers, devices, are_back)
-        self.unclaimed = set()
+        self.with_inherited_rules = set()
         causes = {d: cause for d in devices if writer and (cause := writer.refusal(d))}
         self._held = (self._held - devices) | causes.keys()
         return causes
@@ -164,7 +166,7 @@ class Filters:
 
     def cut_connections(self, gone: Collection[str]) -> None:
         """Do this much of a removal at once, since a new port may take a gone one's address."""
-        self.unclaimed.difference_update(gone)
+        self.with_inherited_rules.difference_update(gone)
         if firewall := self.firewall:
             for device in gone:
                 firewall._remove_conntrack_entries_from_port_deleted({"device": device})
@@ -189,7 +191,7 @@ class Filters:
         return self._refreshed_at + (_RULES_EVERY if self._has_a_rule_changed else _MEMBERS_EVERY)
 
     def _call_neutron(self, new: set[str], updated: set[str]) -> None:
-        with self._resting_afterwards(), theirs.keeping_refilters(self._loop.sg_agent):
+        with self._resting_afterwards(), foreign.keeping_refilters(self._loop.sg_agent):
             self._loop.sg_agent.setup_port_filters(new, updated)
 
     @contextlib.contextmanager
@@ -220,7 +222,7 @@ class Filters:
         loop, most = self._loop, getattr(cfg.CONF, "rpc_resources_processing_step", 20)
         (update,) = (each for each in self._updates if each.answers is answers)
         for start in range(0, len(devices), most):
-            if self.unclaimed:  # another update would have to ask about all of those too
+            if self.with_inherited_rules:  # another update would have to ask about all of those too
                 update.blocks_until = self._clock() + OVERDUE
             part, number = devices[start : start + most], next(self._call_numbers)
             call = partial(loop.sg_plugin_rpc.security_group_info_for_devices, loop.context, part)

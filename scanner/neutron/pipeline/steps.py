@@ -123,7 +123,7 @@ class Steps:
     def fetch(self, batch: Batch) -> Job:
         by_device = {work.device: work for work in batch}
         for details in (yield from self.ask_for_details(list(by_device))):
-            if not by_device[details["device"]].is_stale:
+            if not by_device[details["device"]].has_link_changed:
                 self._links.note_details(details)
                 self._remember(details)
 
@@ -215,7 +215,7 @@ class Steps:
         yield _for_extensions(device, partial(self._tell_of_update, device, port.details))
         if not port.is_plugged:
             raise StepError(_NOT_PLUGGED)
-        if port.is_up and not work.is_stale:
+        if port.is_up and not work.has_link_changed:
             self._note_active(work, port)
 
     def report_down(self, batch: Batch) -> Job:

@@ -19,7 +19,7 @@ class Work:
     number: int  # keeps the order of work that came together
     todo: set[Step] = dataclasses.field(default_factory=set)
     running: Step | None = None
-    is_stale: bool = False  # its link came or went after the running step began
+    has_link_changed: bool = False  # its link came or went after the running step began
     is_new: bool = False  # "added", to Neutron
     is_back: bool = False  # it may have an earlier link's rules
     is_gone: bool = False
