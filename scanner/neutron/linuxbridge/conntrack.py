@@ -41,7 +41,7 @@ END {
 """
 
 
-class _CleanUp(NamedTuple):
+class CleanUp(NamedTuple):
     """The arguments of `IpConntrackManager._process`."""
 
     ports: list[Record]
@@ -69,14 +69,14 @@ def sift_clean_ups(manager: Conntrack, note_pairs: Callable[[Iterable[str]], Non
     if "_process" in vars(manager):
         return
     pass_on = manager._process
-    waiting: queue.Queue[list[_CleanUp]] = queue.Queue()
+    waiting: queue.Queue[list[CleanUp]] = queue.Queue()
 
     def take(
         ports: Collection[Record], rule: Rule, remote_ips: Iterable[str] | None = None
     ) -> None:
         note_pairs(port["device"] for port in ports if port.get("allowed_address_pairs"))
         remotes = [[address] for address in remote_ips or ()] or [[]]
-        waiting.put([_CleanUp(list(ports), rule, remote) for remote in remotes])
+        waiting.put([CleanUp(list(ports), rule, remote) for remote in remotes])
 
     def work() -> None:
         while True:
@@ -84,7 +84,7 @@ def sift_clean_ups(manager: Conntrack, note_pairs: Callable[[Iterable[str]], Non
             while not waiting.empty():
                 clean_ups += waiting.get()
             try:
-                clean_ups = _sift(clean_ups)
+                clean_ups = sift(clean_ups, _find_pairs)
             except Exception as error:
                 LOG.warning("Connections are cut in the stock way: %s", describe(error))
             for clean_up in clean_ups:
@@ -94,20 +94,26 @@ def sift_clean_ups(manager: Conntrack, note_pairs: Callable[[Iterable[str]], Non
     manager._process = take
 
 
-def _sift(clean_ups: list[_CleanUp]) -> list[_CleanUp]:
-    """Return `clean_ups` without the ports that have no connection for them to cut."""
+def sift(clean_ups: list[CleanUp], find: Callable[[str, set[str]], list[str]]) -> list[CleanUp]:
+    """Return `clean_ups` without the ports that have no connection for them to cut. No I/O.
+
+    `find` gets a family and some pairs of addresses, and returns those that a connection has.
+    """
     wanted: dict[str, set[str]] = {family: set() for family in _FAMILIES}
     for each in clean_ups:
         wanted[each.family].update(pair for port in each.ports for pair in each.pairs(port))
     for family, pairs in wanted.items():
         if len(pairs) > _WORTH_A_LOOK:
-            found = execute(["awk", "-v", f"family={family}", _FIND_PAIRS], "\n".join(pairs))
-            pairs.intersection_update([*found.splitlines(), f"{_ANY} {_ANY}"])
+            pairs.intersection_update([*find(family, pairs), f"{_ANY} {_ANY}"])
     sifted = (
         each._replace(ports=[p for p in each.ports if wanted[each.family] & {*each.pairs(p)}])
         for each in clean_ups
     )
     return [each for each in sifted if each.ports]
+
+
+def _find_pairs(family: str, pairs: set[str]) -> list[str]:
+    return execute(["awk", "-v", f"family={family}", _FIND_PAIRS], "\n".join(pairs)).splitlines()
 
 
 def _as_listed(address: str, family: str) -> str:
