@@ -3,12 +3,14 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 
 import pytest
 
 import scanner
+from scanner.control import NEUTRON_SOCKETS
 from tests.functional.processes import L2_SCANNER, run
 from tests.helpers import PATIENCE, ROOT, until
 
@@ -150,3 +152,27 @@ def test_watch_chooses_by_kind(host, spawn):
     watch = spawn("watch", "--json", "--kind", "bridge")
 
     assert json.loads(until(lambda: watch.out)[0])["device"] == "vbr0"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[DEFAULT]\nstate_path = {}\n".format,
+        "\ufeff[DEFAULT]\r\nstate_path={}\r\n".format,
+        lambda path: f"[DEFAULT]\ntop = {path.parent}\nstate_path = $top/{path.name}\n",
+        "[DEFAULT]\nstate_path = {}\n[nova]\npassword = a$b\n[scanner]\ncooldown = soon\n".format,
+    ],
+)
+def test_status_finds_a_stopped_neutron_agent_under_its_state_path(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(tmp_path)  # a socket's path must be short
+    config = tmp_path / "neutron.conf"
+    config.write_text(text(tmp_path))
+    assert "no agent has run" in run("status", "--config-file", config).stdout
+    with socket.socket(socket.AF_UNIX) as left_over:
+        left_over.bind(NEUTRON_SOCKETS.replace("*", "agent"))
+
+    check = run("status", "--config-file", config, "--check")
+    metrics = run("status", "--config-file", config, "--prometheus")
+
+    assert check.returncode == 1 and re.match("not sound: .* it is stopped", check.stdout)
+    assert metrics.returncode == 0 and "\nl2_scanner_up 0\n" in metrics.stdout

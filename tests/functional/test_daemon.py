@@ -318,6 +318,9 @@ def test_status_says_why_each_port_is_not_plugged(host, daemon):
     assert rows[5][0] == "failed" and "mtu greater than device maximum (attempt 1" in rows[5][1]
     assert "tap\\x1b[2J\\xff" in text and "\x1b" not in text
     assert len(json.loads(daemon.run("status", "--json", B.id).stdout)["ports"]) == 1
+    checks = [daemon.run("status", "--check", *words) for words in ([A.id], [B.id], [])]
+    assert [check.returncode for check in checks] == [0, 1, 1] and checks[0].stdout == "sound\n"
+    assert "its device does not exist" in checks[1].stdout and "mtu greater" in checks[2].stdout
 
 
 def test_status_says_when_no_agent_runs(running):
