@@ -357,6 +357,17 @@ def test_an_address_that_leaves_an_address_group_is_shut_out_with_its_flows(
     assert cloud.kernel.checked_flows == [port.address]
 
 
+def test_a_restart_has_the_flows_of_running_ports_checked_once(cloud, ports):
+    cloud.kernel.checked_flows.clear()
+    cloud.restart(meanwhile=lambda: cloud.server.set_rules("web", []))
+    cloud.run(5)
+    cloud.boot()
+    cloud.server.update(ports[0])
+    cloud.run(30)
+
+    assert sorted(cloud.kernel.checked_flows) == sorted(port.address for port in ports)
+
+
 def test_a_revoked_rule_has_the_flows_of_address_pairs_checked(cloud, ports):
     cloud.server.update(ports[0], shared_addresses=["10.7.0.0/24"])
     cloud.run(5)

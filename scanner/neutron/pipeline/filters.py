@@ -56,6 +56,7 @@ class Filters:
         self.with_inherited_rules: set[str] = set()
         # Devices that may have connections which no rule allows, and which Neutron will not cut.
         self.unchecked_flows: set[str] = set()
+        self._found_running: set[str] = set()  # a rule of theirs may have gone while no agent ran
         self._loop = loop
         self._adapter = adapter
         self._jobs = jobs
@@ -85,6 +86,7 @@ class Filters:
             self._writer = FirewallWriter(sg_agent, note_flows)
         roll_back_failed_updates(firewall)
         self._adapter.take_on(firewall, note_flows)
+        self._found_running = set(devices)
         if devices:
             rules = firewall.iptables.get_rules_for_table("filter")
             self.with_inherited_rules = set(" ".join(rules).split()).intersection(devices)
@@ -132,6 +134,8 @@ class Filters:
                 with self._resting_afterwards():
                     writer.apply(answers, devices, are_back)
         self.with_inherited_rules = set()
+        self.unchecked_flows |= self._found_running & devices
+        self._found_running -= devices
         causes = {d: cause for d in devices if writer and (cause := writer.refusal(d))}
         self._held = (self._held - devices) | causes.keys()
         return causes

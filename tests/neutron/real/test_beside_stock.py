@@ -101,6 +101,7 @@ class History:
     def revoke(self):
         group, protocol = self.random.choice(self.groups), self.random.choice(list(SERVICES))
         self.stack.revoke(group, protocol=protocol)
+        return protocol
 
     def regroup(self):
         vm = self.random.choice(self.vms[:4])
@@ -117,7 +118,9 @@ class History:
     def restart(self):
         with self.stack.agent_stopped():
             self.boot_on_the_other_host()
-            self.revoke()
+            protocol = self.revoke()
+        # Only we cut the flows of that rule.
+        self.flows = [(name, flow) for name, flow in self.flows if protocol not in name]
 
     def harm(self, chance):
         """Each kind comes in turn. The rules that a reload brings are those of one event ago."""

@@ -169,6 +169,16 @@ def test_an_address_that_leaves_an_address_group_is_shut_out(stack, vms, theirs)
     assert Flow(theirs, vms[0]).open()
 
 
+def test_a_rule_that_is_revoked_while_the_agent_is_stopped_loses_its_flows(stack, vms, theirs):
+    forbidden, allowed = Flow(theirs, vms[0]), Flow(*vms, "icmp")
+    assert forbidden.open() and allowed.open()
+    with stack.agent_stopped():
+        stack.revoke(group_of(stack, vms[0]), protocol="tcp")
+
+    stack.until(lambda: not forbidden.passes(), 90, every=0.5)
+    assert "Cut 1 connections" in stack.until(lambda: "Cut " in stack.log() and stack.log())
+
+
 def test_a_revoked_rule_cuts_a_flow_to_an_address_pair(stack, vms, theirs):
     vm = vms[0]
     vm.update(allowed_address_pairs=[{"ip_address": "10.7.0.0/24"}])
