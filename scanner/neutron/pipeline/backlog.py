@@ -13,7 +13,6 @@ up what the others need: the firewall rests after each update, and its calls tak
 from __future__ import annotations
 
 import collections
-import enum
 import heapq
 import itertools
 import math
@@ -26,7 +25,7 @@ from scanner.neutron.interfaces import Scan
 from scanner.neutron.pipeline.table import AFTER_FETCH, ALL, SET_UP, Step
 from scanner.neutron.pipeline.work import Batch, Work
 
-FEW = 8  # of the devices that come together, this many count as news
+FEW = 8  # of one scan's changes, this many are PROMPT, and the rest count as a burst
 # In a rebuild or a hard reboot a tap is away for up to 5 s, and must come back to its filters.
 KEEP_FILTERS = 6.0
 # A port that the server refuses looks like an outage of the server, and only an
@@ -36,14 +35,14 @@ _MOST_DOWN_ATTEMPTS = 2  # for a re-created device, whose wiring waits for that 
 _GROUPS = "the security groups"  # in a device's place, for REFRESH
 
 
-class Patience(enum.IntEnum):
-    """In seconds. So each kind of work goes before the next, unless that has waited for minutes."""
+class Patience:
+    """The seconds that work is willing to wait. The smaller goes first, unless the other is old."""
 
-    NEWS = 0  # a few devices came, went or were updated
-    MANY_LINKS = 100
-    MANY_UPDATES = 300
-    UNFILTER = 300
-    RETRY = 450
+    PROMPT = 0  # a few devices came, went or were updated
+    MANY_LINKS = 100  # a burst of devices came, went or were re-created
+    MANY_UPDATES = 300  # a burst of ports were updated
+    UNFILTER = 300  # a device that has gone still has its filters
+    RETRY = 450  # of a step that has failed
     ROUTINE = 600  # a sync, or the retry of a parked device
 
 
@@ -62,7 +61,7 @@ class Kind(NamedTuple):
     batch_limit: int
 
 
-_Entry = tuple[float, int, int, Work]  # deadline or time, number, ticket
+_Entry = tuple[float, int, int, Work]  # deadline or time, number, version
 
 
 class Backlog:
@@ -94,7 +93,7 @@ class Backlog:
             steps = [Step.UNFILTER] if work.is_gone else [*SET_UP]
             if device not in came:
                 steps.append(Step.DOWN)
-            self._add(work, steps, Patience.NEWS if count < FEW else Patience.MANY_LINKS)
+            self._add(work, steps, Patience.PROMPT if count < FEW else Patience.MANY_LINKS)
         for device in set(scan["added"]) - came:
             self._get(device).is_new = True
             self._add(self._work[device], SET_UP, Patience.ROUTINE)
@@ -105,25 +104,25 @@ class Backlog:
         for count, work in enumerate(map(self._get, devices)):
             if not work.is_gone:
                 work.not_before = 0.0
-                self._add(work, steps, Patience.NEWS if count < FEW else Patience.MANY_UPDATES)
+                self._add(work, steps, Patience.PROMPT if count < FEW else Patience.MANY_UPDATES)
 
     def add_removal(self, device: str) -> None:
         """Report a device that is gone as down once more."""
         work = self._get(device)
         work.is_gone = True
-        self._add(work, [Step.DOWN], Patience.NEWS)
+        self._add(work, [Step.DOWN], Patience.PROMPT)
 
     def add_group_change(self) -> None:
         """Queue a REFRESH, unless one is waiting already."""
         if not self._queues[Kind(Step.REFRESH, False, ALL)]:
             work = Work(_GROUPS, self._clock(), next(self._numbers))
-            self._add(work, [Step.REFRESH], Patience.NEWS)
+            self._add(work, [Step.REFRESH], Patience.PROMPT)
 
     def take(self, size_of: Callable[[Kind], int]) -> tuple[Step, Batch] | None:
         """Return the next batch. `size_of` gives its most devices, or 0 if it must wait."""
         while self._timers and self._timers[0][0] <= self._clock():
-            _, _, ticket, work = heapq.heappop(self._timers)
-            if ticket == work.ticket:
+            _, _, version, work = heapq.heappop(self._timers)
+            if version == work.version:
                 self._schedule(work)
         waiting = [kind for kind, queue in self._queues.items() if _trim(queue)]
         holes = [kind for kind in waiting if kind.step.row.closes_hole]
@@ -181,8 +180,8 @@ class Backlog:
         if by_server:
             latest = self._clock() + LONGEST_SERVER_WAIT
             failure = failure._replace(retry_at=min(failure.retry_at, latest))
-        if work.may_be_cured:
-            failure, work.may_be_cured = failure._replace(retry_at=self._clock()), False
+        if work.has_uplink_come:
+            failure, work.has_uplink_come = failure._replace(retry_at=self._clock()), False
         work.deadline = failure.retry_at + (Patience.ROUTINE if failure.parked else Patience.RETRY)
         work.batch_limits[work.running] = 1 if goes_alone else ALL
         if work.running is Step.DOWN and not work.is_gone:
@@ -213,7 +212,7 @@ class Backlog:
         """An uplink has come, so try each failed device at once, and those about to fail."""
         self.ledger.expedite()
         for work in list(self._work.values()):
-            work.may_be_cured = not {work.running, *work.todo}.isdisjoint(AFTER_FETCH)
+            work.has_uplink_come = not {work.running, *work.todo}.isdisjoint(AFTER_FETCH)
             if work.device in self.ledger.failures:
                 work.not_before = 0.0
                 self._add(work, [], Patience.MANY_UPDATES)
@@ -259,7 +258,7 @@ class Backlog:
         work.is_updated_often = False
         return work
 
-    def _add(self, work: Work, steps: Iterable[Step], patience: Patience) -> None:
+    def _add(self, work: Work, steps: Iterable[Step], patience: float) -> None:
         work.todo.update(steps)
         work.deadline = min(work.deadline, self._clock() + patience)
         self._schedule(work)
@@ -270,7 +269,11 @@ class Backlog:
         while len(batch) < size and _trim(queue):
             work = heapq.heappop(queue)[-1]
             work.todo.remove(kind.step)
-            work.running, work.has_link_changed, work.ticket = kind.step, False, next(self._numbers)
+            work.running, work.has_link_changed, work.version = (
+                kind.step,
+                False,
+                next(self._numbers),
+            )
             batch.append(work)
         self._last_turns[kind] = next(self._numbers)
         return batch
@@ -284,7 +287,7 @@ class Backlog:
 
     def _schedule(self, work: Work) -> None:
         """Put `work` in the queue of its next step, or among the timers, or drop it."""
-        work.ticket = next(self._numbers)
+        work.version = next(self._numbers)
         if work.running is not None:
             return
         if not work.todo:
@@ -297,12 +300,12 @@ class Backlog:
             for step in work.todo
         )
         if due > now:
-            heapq.heappush(self._timers, (due, work.number, work.ticket, work))
+            heapq.heappush(self._timers, (due, work.number, work.version, work))
             return
         deadline = work.unfilter_at + Patience.UNFILTER if step is Step.UNFILTER else work.deadline
         for each in (step, *self._steps_that_may_overtake(work, step)):
             kind = Kind(each, work.is_gone, work.batch_limits.get(each, ALL))
-            heapq.heappush(self._queues[kind], (deadline, work.number, work.ticket, work))
+            heapq.heappush(self._queues[kind], (deadline, work.number, work.version, work))
 
     def _steps_that_may_overtake(self, work: Work, step: Step) -> list[Step]:
         """The device waits for these too, and takes whichever gets its turn first."""
@@ -317,6 +320,6 @@ class Backlog:
 
 def _trim(queue: list[_Entry]) -> bool:
     """Drop the outdated entries at the front, and tell whether any is left."""
-    while queue and queue[0][2] != queue[0][3].ticket:
+    while queue and queue[0][2] != queue[0][3].version:
         heapq.heappop(queue)
     return bool(queue)

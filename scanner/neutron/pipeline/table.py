@@ -37,11 +37,13 @@ class Row:
     running: str  # or "it has waited 12 s for ..."
     batch_size: int = 1
     needs: Needs = Needs.NOTHING
-    closes_hole: bool = False  # so it goes first
-    gathers: bool = False  # it does not start while work with an earlier deadline is held up
+    closes_hole: bool = False  # until it has run, a tap may pass too much; so it goes first
+    # It waits until no earlier work is left, even work that is held up, so that its batch grows.
+    gathers: bool = False
     # Not for a device that is being deleted: BUILD -> DOWN would hide its unplug from Nova.
     needs_link: bool = False
-    after_fetch: Callable[[Steps, Work], bool] | None = None  # tells which devices need it then
+    # Asked once for each device that FETCH has been through, bound or not: does it need this step?
+    after_fetch: Callable[[Steps, Work], bool] | None = None
 
 
 class Step(enum.Enum):

@@ -23,14 +23,14 @@ class Work:
     is_new: bool = False  # "added", to Neutron
     is_back: bool = False  # it may have an earlier link's rules
     is_gone: bool = False
-    has_appeared: bool = False  # at `since`, and was not just found by a sync
+    has_appeared: bool = False  # we saw its link come, at `since`, so its time to ACTIVE is known
     is_updated_often: bool = False  # an update came even while it was getting its filters
-    may_be_cured: bool = False  # by a link that came after its details were fetched
+    has_uplink_come: bool = False  # during this attempt, so a failure is retried at once
     deadline: float = math.inf
     not_before: float = 0.0
     unfilter_at: float = 0.0
     batch_limits: dict[Step | None, int] = dataclasses.field(default_factory=dict)  # by failed step
-    ticket: int = -1  # of its valid entries in the queues or among the timers
+    version: int = -1  # its entries in the queues and timers that have another are outdated
 
 
 Batch = list[Work]
