@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from neutron.common import config
 from neutron.conf import service
@@ -15,6 +17,7 @@ service.register_service_opts(service.RPC_EXTRA_OPTS, cfg.CONF)
 
 @pytest.fixture
 def calls(clock, monkeypatch):
+    random.seed(0)  # the agent spreads its calls at random
     return Calls(clock, monkeypatch)
 
 
@@ -34,6 +37,7 @@ def ports(cloud):
     ports = cloud.boot(12)
     cloud.run(30)
     cloud.server.calls.clear()
+    cloud.kernel.checked_flows.clear()
     yield ports
     assert "unplugged" not in str(cloud.server.events[ports[-1].device])
 

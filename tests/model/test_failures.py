@@ -92,6 +92,7 @@ def test_a_range_that_leaves_a_group_has_its_connections_cut_though_ipset_fails(
     cloud.server.set_rules("web", [(22, "office")])
     (port,) = cloud.boot()
     cloud.run(5)
+    cloud.kernel.checked_flows.clear()
     cloud.server.address_groups["office"] = {"203.0.113.0/24"}
     cloud.kernel.fails["ipset"] = 1
     cloud.server.set_rules("web", [(22, "office")])
