@@ -21,6 +21,7 @@ from scanner.neutron.interfaces import (
     StockManager,
 )
 from scanner.neutron.linuxbridge import ebtables
+from scanner.neutron.pipeline.answers import remote_of
 from scanner.neutron.pipeline.steps import Steps, segment_of
 
 # Without its zones a connection is tracked in the wrong place, so those are restored first.
@@ -161,7 +162,7 @@ def set_users(firewall: Firewall) -> dict[str, list[str]]:
         group: {
             firewall.ipset.get_name(remote, rule["ethertype"])
             for rule in rules
-            if (remote := rule.get("remote_group_id") or rule.get("remote_address_group_id"))
+            if (remote := remote_of(rule))
         }
         for group, rules in firewall.sg_rules.items()
     }

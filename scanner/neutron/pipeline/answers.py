@@ -46,16 +46,17 @@ class Answers:
     @property
     def members(self) -> dict[str, Members]:
         """By remote group and IP version."""
-        named = {
-            rule.get("remote_group_id") or rule.get("remote_address_group_id")
-            for rules in self.rules.values()
-            for rule in rules
-        }
+        named = {remote_of(rule) for rules in self.rules.values() for rule in rules}
         members: dict[str, dict[str, Addresses]] = {group: {} for group in self._own_remote_groups}
         for (group, family), (_, addresses) in self._members.items():
             if group in members or group in named:
                 members.setdefault(group, {})[family] = addresses
         return {**members}
+
+
+def remote_of(rule: Rule) -> str | None:
+    """Return the security group or the address group whose members a rule admits."""
+    return rule.get("remote_group_id") or rule.get("remote_address_group_id")
 
 
 def _keep_later(known: dict[_K, tuple[int, _V]], key: _K, number: int, value: _V) -> None:

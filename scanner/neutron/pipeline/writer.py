@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from scanner.neutron.adapters import NoteFlows
 from scanner.neutron.interfaces import GroupAgent, Members
-from scanner.neutron.pipeline.answers import Answers
+from scanner.neutron.pipeline.answers import Answers, remote_of
 from scanner.neutron.pipeline.refusals import Refusals
 
 
@@ -78,8 +78,13 @@ class FirewallWriter:
             known = self._firewall.sg_members.get(group, {})
             lost = _addresses({f: known.get(f, ()) for f in families}) - _addresses(families)
             if any("/" in address for address in lost):  # as all of an address group's have
-                # A port's record may not name the group yet, so every port's flows are judged.
-                self._note_flows(self._firewall.filtered_ports)
+                self._note_flows(self._devices_that_admit(group))
+
+    def _devices_that_admit(self, remote: str) -> list[str]:
+        """It goes by the rules, as a port's record may not name a new remote group yet."""
+        rules, ports = self._firewall.sg_rules, self._firewall.filtered_ports
+        groups = {group for group in rules if remote in map(remote_of, rules[group])}
+        return [d for d in ports if not groups.isdisjoint(ports[d].get("security_groups") or ())]
 
     def _set_ports(self, answers: Answers, devices: set[str], are_back: set[str]) -> None:
         firewall, known = self._firewall, self._firewall.ports
