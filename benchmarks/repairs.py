@@ -129,5 +129,5 @@ def lost_calls(stack, vms):
 
     (seconds,) = lost_message(stack, vms, update).values()
     # The lost calls hold their ports until they time out.
-    stack.until(lambda: "waiting:  nothing" in damage.status(stack).stdout, 600, every=2)
+    stack.until(lambda: damage.is_idle(stack), 600, every=2)
     return {"the same, with calls in flight": seconds}

@@ -108,6 +108,11 @@ def status(stack, *words):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+def is_idle(stack):
+    agents = json.loads(status(stack, "--json").stdout)["agents"]
+    return bool(agents) and not agents[0]["waiting"]
+
+
 def named(stack):
     """Return what `status` says of each tap that it names."""
     rows = json.loads(status(stack, "--json").stdout)["ports"]

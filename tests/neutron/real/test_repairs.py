@@ -56,7 +56,7 @@ def vms(stack, network, theirs):
     damage.hide_the_host(stack, f"brq{network[:11]}")
     vms = [stack.booted(network_id=network, security_groups=[group]) for _ in range(2)]
     stack.until(lambda: all(are_joined(theirs, vm) for vm in vms))
-    stack.until(lambda: "waiting:  nothing" in damage.status(stack).stdout)
+    stack.until(lambda: damage.is_idle(stack), every=0.5)
     yield vms
     assert not any("unplugged" in vm.news() for vm in vms)
     stack.host.delete_all([vm.name for vm in vms])

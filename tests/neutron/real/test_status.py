@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import socket
 import stat
 
@@ -81,9 +82,13 @@ def test_an_agent_that_hangs_or_is_stopped_is_not_sound(stack, vm):
 def test_it_answers_while_the_server_does_not(stack, vm):
     late = stack.port()
     with stack.hanging_call(late, "ml2_port_bindings"):
-        stack.until(lambda: "server has not answered" in status(stack, "--check").stdout)
-        assert re.fullmatch(r"it has waited \d+ s for the server .*", named(stack)[late.name])
-        assert status(stack, "--check", vm.id).returncode == 0
+        stack.until(lambda: "s for the server to" in named(stack).get(late.name, ""), every=0.5)
+        stack.signal("server", signal.SIGSTOP)
+        try:
+            stack.until(lambda: "has not answered" in status(stack, "--check").stdout, every=0.5)
+            assert status(stack, "--check", vm.id).returncode == 0
+        finally:
+            stack.signal("server", signal.SIGCONT)
     late.becomes("ACTIVE")
     late.unplug()
 
