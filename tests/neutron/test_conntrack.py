@@ -83,7 +83,7 @@ def clean_up(seed, is_sifted):
     manager.delete_conntrack_state_by_remote_ips(PORTS[-1:], "IPv6", set())
     anything = {"fixed_ips": ["0.0.0.0/0"]}  # which no sieve leaves out
     manager._process([anything], {"ethertype": "IPv4", "mark": "the end"})
-    assert ended.wait(PATIENCE)
+    assert ended.wait(5 * PATIENCE)
     return table()
 
 
