@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import re
 import secrets
 import socket
 import struct
 from collections.abc import Iterable
-from pathlib import Path
 
 from scanner.core.text import describe
 from scanner.netlink import netfilter
@@ -35,7 +35,8 @@ class Kernel:
     def number(self, path: str) -> int | None:
         """Return what a file under /proc or /sys holds, or None if there is none."""
         try:
-            return int(Path(path).read_bytes())
+            with io.FileIO(path) as file:  # a look reads thousands, and `Path` takes twice as long
+                return int(file.read(64))
         except OSError:
             return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Collection, Mapping
+from typing import Optional
 
 from scanner.core.link import Link
 from scanner.core.ports import DEVICE_PREFIX
@@ -18,6 +19,8 @@ from scanner.neutron.host.state import HIDING, IPTABLES, Bridge, Network, Observ
 # Seconds. A bridge that is being deleted lets go of its ports first.
 _TAKEN_OFF_AFTER = 1.0
 _MOST_GONE_NAMES = 1000
+
+_Switches = Mapping[str, Optional[int]]  # the host's own, by program
 
 
 @dataclasses.dataclass
@@ -84,11 +87,11 @@ class Links:
         for link in self._links.values():
             if link.master and not link.name.startswith(DEVICE_PREFIX):
                 ports[self._names.get(link.master)].add(link.name)
-        bridges, tunnels = {}, {}
+        bridges, tunnels, switches = {}, {}, self._switches()
         for network in networks:
             bridge, uplink = links.get(network.bridge or ""), links.get(network.uplink or "")
             if bridge and bridge.kind == "bridge":
-                bridges[bridge.name] = self._read_bridge(bridge.name, ports[bridge.name])
+                bridges[bridge.name] = self._read_bridge(bridge.name, ports[bridge.name], switches)
             if uplink and uplink.kind == "vxlan":
                 tunnels[uplink.name] = self._kernel.queries.tunnel(uplink.ifindex)
         if self._addresses is None:
@@ -106,7 +109,7 @@ class Links:
             lost=self.lost(),
             last_masters=self._last_masters,
             put_back=self.put_back,
-            can_filter_bridges=self._switch(IPTABLES[0]) is not None,
+            can_filter_bridges=switches[IPTABLES[0]] is not None,
         )
 
     def forget_all_but(self, names: Collection[str | None]) -> None:
@@ -129,7 +132,7 @@ class Links:
         if master:
             is_tap = name.startswith(DEVICE_PREFIX)
             if master not in self._lives or not is_tap:
-                self._read_bridge(master, set() if is_tap else {name})
+                self._read_bridge(master, set() if is_tap else {name}, self._switches())
             if not is_tap:
                 self._last_masters[name] = master
             self._seen_on[name] = self._lives[master]
@@ -137,13 +140,12 @@ class Links:
         elif name in self._seen_on:
             self._off_since.setdefault(name, self._clock())
 
-    def _read_bridge(self, name: str, other_ports: set[str]) -> Bridge:
+    def _read_bridge(self, name: str, other_ports: set[str], switches: _Switches) -> Bridge:
         number, hidden, exposed = self._kernel.number, set[str](), set[str]()
         for setting, (family, _) in HIDING.items():
             if (value := number(f"/proc/sys/net/{family}/conf/{name}/{setting}")) is not None:
                 (hidden if value else exposed).add(setting)
         own_switch = f"/sys/class/net/{name}/bridge/nf_call_"
-        switches = {program: self._switch(program) for program in IPTABLES}
         programs = {p for p, on in switches.items() if on or (on == 0 and number(own_switch + p))}
         life = self._lives.setdefault(name, _Life(Bridge(name)))
         ever, use = {*life.state.programs_ever, *programs}, self._uses.get(name, Use.NONE)
@@ -154,5 +156,6 @@ class Links:
         )
         return now
 
-    def _switch(self, program: str) -> int | None:
-        return self._kernel.number(f"/proc/sys/net/bridge/bridge-nf-call-{program}")
+    def _switches(self) -> _Switches:
+        path = "/proc/sys/net/bridge/bridge-nf-call-"
+        return {program: self._kernel.number(path + program) for program in IPTABLES}

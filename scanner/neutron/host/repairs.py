@@ -33,6 +33,7 @@ _PORTS_SETTLE = 2.0  # for a port that has been fetched to be wired
 # A script that flushes the tables and then deletes their chains would fail if we came between.
 _QUIET, _LONGEST_SETTLE = 0.25, 0.6
 _REST_PER_PORT, _LONGEST_REST = 0.01, 1.5  # after a look at tables that were whole
+_REST_FACTOR = 25  # times what a look at links or entries took, if it found nothing to repair
 _LONGEST_HOLE = 5.0  # however often something undoes the repair
 _HAS_HELD = 20.0  # then the next damage is new damage
 _TRY_AGAIN = 0.1
@@ -150,14 +151,18 @@ class Repairs:
             self._woken[program] = max(at, self._rests.get(program, 0.0))
         links.read()
         if links.has_changed:
-            self._wake_for(LINKS, now + _LINKS_SETTLE)
+            self._wake_after_rest(LINKS, now + _LINKS_SETTLE)
         if links.has_a_tunnel_changed:
-            self._wake_for(ENTRIES, now + _LINKS_SETTLE)
+            self._wake_after_rest(ENTRIES, now + _LINKS_SETTLE)
         if self._port_count != len(self._steps.ports):  # a restart changes no link
             self._port_count = len(self._steps.ports)
             for area in (LINKS, ENTRIES):
-                self._wake_for(area, now + _PORTS_SETTLE)
+                self._wake_after_rest(area, now + _PORTS_SETTLE)
         links.has_changed = links.has_a_tunnel_changed = False
+
+    def _wake_after_rest(self, area: str, at: float) -> None:
+        """In a burst each port changes a link, and a look takes in every network."""
+        self._wake_for(area, max(at, self._rests.get(area, 0.0)))
 
     def _wake_for(self, area: str, at: float) -> None:
         if area in self._woken:
@@ -174,11 +179,14 @@ class Repairs:
                 tables.doubt()
             elif tables and not (is_woken or self._survey.found[area]):
                 return
+        began = self._clock()
         self._look_at(area)
         self._is_firewall_checked &= area != LINKS
         if tables and is_woken and not self._survey.found[area]:
             rest = min(_REST_PER_PORT * len(self._steps.ports), _LONGEST_REST)
             self._rests[area] = now + rest
+        elif not tables and is_woken and not any(d.remedy for d in self._survey.found[area]):
+            self._rests[area] = now + _REST_FACTOR * (self._clock() - began)
 
     def _look_at(self, *areas: str) -> None:
         found = self._survey.found

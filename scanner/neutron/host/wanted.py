@@ -43,6 +43,7 @@ class Wanted:
         self._bridge_manager = bridge_manager
         self._iptables: dict[IptablesTable, tuple[list[IptablesRule], set[str], Table]] = {}
         self._spoofing: dict[str, tuple[Details, dict[str, list[str]]]] = {}
+        self._tunnel: tuple[str, Tunnel] | None = None  # the config's, with its local address
         self._vlan_names: dict[tuple[str, int], str] = {}  # Neutron logs each shortening
 
     def networks(self, firewall: Firewall | None) -> list[Network]:
@@ -129,11 +130,11 @@ class Wanted:
         if mapped := manager.bridge_mappings.get(physical):
             return network._replace(bridge=mapped, is_mapped=True, parent=None)
         if kind == "vxlan":
-            local_ip = str(ipaddress.ip_address(manager.local_ip))
+            local_ip, tunnel = self._tunnel = self._tunnel or self._read_tunnel(manager)
             return network._replace(
                 uplink=manager.get_vxlan_device_name(number),
                 parent=manager.local_int,
-                tunnel=self._tunnel(local_ip),
+                tunnel=tunnel,
                 local_ip=local_ip,
             )
         if kind == "vlan" and network.parent:
@@ -142,13 +143,13 @@ class Wanted:
             return network._replace(uplink=self._vlan_names[vlan])
         return network._replace(uplink=network.parent)
 
-    def _tunnel(self, local_ip: str) -> Tunnel:
+    def _read_tunnel(self, manager: BridgeManager) -> tuple[str, Tunnel]:
         from oslo_config import cfg
 
-        options = cfg.CONF.VXLAN
+        options, local_ip = cfg.CONF.VXLAN, str(ipaddress.ip_address(manager.local_ip))
         port = options.udp_dstport or self._kernel.number("/sys/module/vxlan/parameters/udp_port")
         answers_arp = bool(options.l2_population and options.arp_responder)
-        return Tunnel(local_ip if options.l2_population else None, port, answers_arp)
+        return local_ip, Tunnel(local_ip if options.l2_population else None, port, answers_arp)
 
 
 def sets(firewall: Firewall) -> dict[str, set[str]]:
