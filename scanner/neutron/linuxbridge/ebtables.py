@@ -10,7 +10,7 @@ import functools
 import logging
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from scanner.core.text import describe, printable
@@ -22,6 +22,7 @@ LOG = logging.getLogger(__name__)
 # An argument that ebtables-restore reads back as that one argument, and as nothing more.
 _PLAIN_ARGUMENT = re.compile(r"[A-Za-z0-9_.,:/-]{1,1000}")
 _OLDEST_TESTED = 1, 8, 7
+_ALL_LINES = ""  # in a device's place
 PREFIXES = "neutronMAC-", "neutronARP-"  # of a tap's two chains
 
 Change = Callable[[], object]  # calls `arp_protect`, and can safely be called again
@@ -36,7 +37,7 @@ class Ebtables:
         """Make `change` in one transaction if that works, and otherwise in the stock way."""
         refusal = None
         try:
-            if self._transaction(change):
+            if self._transaction({_ALL_LINES: change}):
                 return
         except Exception as error:
             refusal = error
@@ -45,10 +46,10 @@ class Ebtables:
             self._is_failing = True
             _warn(f"ebtables-nft-restore fails: {_cause(refusal)}")
 
-    def try_at_once(self, change: Change) -> bool:
-        """Make `change` in one transaction, or change nothing and return False."""
+    def try_at_once(self, changes: Mapping[str, Change]) -> bool:
+        """Make each device's change in one transaction, or change nothing and return False."""
         try:
-            return self._transaction(change)
+            return self._transaction(changes)
         except Exception as error:
             LOG.debug("Cannot set anti-spoofing in one transaction: %s", _cause(error))
             return False
@@ -62,9 +63,9 @@ class Ebtables:
             for command in commands:
                 execute(["ebtables", "-t", "nat", "--concurrent", *command])
 
-    def _transaction(self, change: Change) -> bool:
-        """Return False if `change` cannot be put in a transaction, and raise if that fails."""
-        return self._can_transact() and self._restore(_collect(change))
+    def _transaction(self, changes: Mapping[str, Change]) -> bool:
+        """Return False if they cannot be put in a transaction, and raise if that fails."""
+        return self._can_transact() and self._restore(_collect(changes))
 
     def _can_transact(self) -> bool:
         if self._is_usable is None:
@@ -101,8 +102,9 @@ def rules(details: Details) -> dict[str, list[str]]:
 
     chains: dict[str, list[str]] = {}
     if details.get("port_security_enabled", True) and not net.is_port_trusted(details):
-        protect = functools.partial(arp_protect.setup_arp_spoofing_protection, details["device"])
-        for verb, chain, *rule in _collect(lambda: protect(details), is_table_empty=True):
+        protect = arp_protect.setup_arp_spoofing_protection
+        changes = {_ALL_LINES: lambda: protect(details["device"], details)}
+        for verb, chain, *rule in _collect(changes, is_table_empty=True):
             found = chains.setdefault(chain, [])
             if verb in ("-A", "-I"):
                 found.insert(len(found) if verb == "-A" else 0, " ".join(rule))
@@ -143,15 +145,17 @@ def _warn(why: str) -> None:
     )
 
 
-def _collect(change: Change, is_table_empty: bool = False) -> list[list[str]]:
-    """Return the commands that `change` would run.
+def _collect(changes: Mapping[str, Change], is_table_empty: bool = False) -> list[list[str]]:
+    """Return the commands that the changes, by device, would run.
 
-    It lists the table only once. That serves all devices, as each has its own chains.
+    It lists the table only once, and shows each change only its own device's lines. Neutron goes
+    through them all several times for each port.
     """
     from neutron.plugins.ml2.drivers.linuxbridge.agent import arp_protect
 
     stock, commands, thread = arp_protect.ebtables, [], threading.get_ident()
-    listing = functools.cache(lambda *command: stock(list(command)))
+    device = _ALL_LINES
+    listing = functools.cache(lambda *command: stock(list(command)).splitlines())
 
     def collect(command: list[str], table: str = "nat") -> Any:
         if threading.get_ident() != thread:
@@ -159,13 +163,15 @@ def _collect(change: Change, is_table_empty: bool = False) -> list[list[str]]:
         if table != "nat":
             raise ValueError(f"a command for the {table} table")
         if command[0] == "-L":
-            return "" if is_table_empty else listing(*command)
+            lines = () if is_table_empty else listing(*command)
+            return "\n".join(line for line in lines if device in line)
         commands.append(command)
         return ""
 
     arp_protect.ebtables = collect
     try:
-        change()
+        for device in changes:  # `collect` reads it
+            changes[device]()
     finally:
         arp_protect.ebtables = stock
     return commands

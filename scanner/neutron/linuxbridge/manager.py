@@ -36,7 +36,8 @@ class LinuxBridgeMixin(_Base):  # type: ignore[misc]
     def try_to_protect_all(self, ports: Collection[Details]) -> bool:
         """Set several devices' anti-spoofing in one go, or change nothing and return False."""
         stock = super().setup_arp_spoofing_protection
-        is_set = self.ebtables.try_at_once(lambda: [stock(port["device"], port) for port in ports])
+        changes = {port["device"]: functools.partial(stock, port["device"], port) for port in ports}
+        is_set = self.ebtables.try_at_once(changes)
         self.protected.update({port["device"]: port for port in ports if is_set})
         return is_set
 
