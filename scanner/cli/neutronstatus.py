@@ -6,6 +6,7 @@ import argparse
 import collections
 import json
 import os
+import re
 import time
 from collections.abc import Iterator
 from fnmatch import fnmatch
@@ -103,10 +104,15 @@ def _for_people(
     # Ports with one cause stand once, so that a second cause is not pushed off the screen.
     by_cause: dict[str, list[Message]] = collections.defaultdict(list)
     for row in (row for row in ports if row["why"]):
-        by_cause[row["why"]].append(row)
+        by_cause[re.sub(r"\d+ s\b", "", row["why"])].append(row)
     rows = [
-        (first["port_id"], first["tap"] + f" +{len(more)}" * bool(more), first["state"], why)
-        for why, (first, *more) in by_cause.items()
+        (
+            first["port_id"],
+            first["tap"] + f" +{len(more)}" * bool(more),
+            first["state"],
+            first["why"],
+        )
+        for first, *more in by_cause.values()
     ]
     in_table = {row[-1] for row in rows[:_MOST_ROWS]}
     yield from ["\n\n".join(_host(agent, in_table) for agent in agents)] if agents else []
