@@ -309,18 +309,20 @@ def test_lost_changes_to_qos_are_made_up_for(stack, network):
 
 def test_a_restart_of_rabbitmq_that_loses_nothing_changes_nothing(stack, network, vms):
     def revisions():
-        return sql("SELECT id, revision_number FROM neutron.standardattributes")
+        return set(sql("SELECT id, resource_type, revision_number FROM neutron.standardattributes"))
 
     pair = {"ip_address": "10.7.0.5/24", "mac_address": "FA:16:3E:77:00:01"}
     fields = {"qos_policy_id": slow_policy(stack), "allowed_address_pairs": [pair]}
     others = [stack.booted(network_id=network, **fields), stack.barrier(device_owner="compute:x")]
     stack.until(lambda: "rate 1Mbit" in limit(others[0]))
-    before, start = (revisions(), len(stack.nova.events), limit(others[0])), len(stack.log())
+    stack.until(lambda: damage.is_idle(stack), every=0.5)
+    known, start = revisions(), len(stack.log())
+    before = len(stack.nova.events), limit(others[0])
     with damage.deaf(stack):
         pass
     stack.until(lambda: "Caught up after a reconnect" in stack.log()[start:])
 
-    assert (revisions(), len(stack.nova.events), limit(others[0])) == before
+    assert revisions() == known and (len(stack.nova.events), limit(others[0])) == before
     assert "updated. Details" not in stack.log()[start:] and not repairs(stack, start)
     stack.host.delete_all([vm.name for vm in others])
 
