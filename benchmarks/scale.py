@@ -13,20 +13,61 @@ import time
 from benchmarks import measure
 from benchmarks.neutron import plugged_times, removal, server_cpu
 from benchmarks.turns import taking_turns
+from tests.neutron import damage
 from tests.neutron.real.conftest import slow_policy
+from tests.neutron.stack import sql
 
 SETTINGS = "[DEFAULT]\nservice_plugins = qos\n[ml2]\nextension_drivers = port_security,qos\n"
 NETWORKS_PER_PORT, PORTS_PER_GROUP = 0.3, 50
+AIM = 0.4  # of the stock agent's time
 PAUSE, BETWEEN_PAUSES = 2.0, 0.5  # seconds; a slow server works a fifth of the time
 
 
 def burst(turns, vms):
-    """All taps come at once, and then the agent is restarted under them."""
-    for agent in turns:
-        figures = plug_all(turns, agent, vms)
-        times = plugged_times(turns.stack, vms, lambda agent=agent: turns.start(agent))
-        figures["a restart, s"] = times[-1]
-        turns.note(agent, {**figures, "all taps go, s": removal(turns.stack, vms)})
+    """Our agent alone: a tenth of the taps come, then all, and then it is restarted under them."""
+    stack, tenth = turns.stack, vms[: max(1, len(vms) // 10)]
+    figures = {"a tenth: " + what: n for what, n in plug_all(turns, "ours", tenth).items()}
+    removal(stack, tenth)
+    figures.update(plug_all(turns, "ours", vms))
+    figures.update(longest_steps(stack))
+    figures["a restart, s"] = plugged_times(stack, vms, lambda: turns.start("ours"))[-1]
+    figures.update({f"in it, {what}": n for what, n in longest_steps(stack).items()})
+    turns.rest()
+    began = time.monotonic()
+    assert damage.status(stack, "--check").stdout == "sound\n"
+    figures["status, s"] = time.monotonic() - began
+    show(f"Our agent with {len(vms)} ports", figures)
+
+    # It would take hours to finish.
+    restart, last = figures["a restart, s"], figures[f"the last of {len(vms)}, s"]
+    plugged = {"a restart": count_plugged(stack, lambda: turns.start("stock"), restart / AIM)}
+    stack.start_empty("linuxbridge")
+    sql("UPDATE neutron.ports SET status = 'DOWN'")
+    turns.start("stock")
+    plugged["the burst"] = count_plugged(stack, lambda: [vm.boot() for vm in vms], last / AIM)
+    show(f"Ports that the stock agent has plugged in {1 / AIM} times our time", plugged)
+    stack.start_empty("linuxbridge")
+    sql("UPDATE neutron.ports SET status = 'DOWN'")
+
+
+def count_plugged(stack, action, seconds):
+    heard, end = len(stack.nova.events), time.monotonic() + seconds
+    action()
+    time.sleep(max(0, end - time.monotonic()))
+    return len(stack.nova.events) - heard
+
+
+def longest_steps(stack):
+    """The log leaves out those under half a second."""
+    longest = {"a firewall update": 0, "any other step": 0}
+    for seconds, what in re.findall(r"The loop spent (\S+) s in (.*)", stack.log()):
+        kind = "a firewall update" if re.search("FILTER|REFRESH", what) else "any other step"
+        longest[kind] = max(longest[kind], float(seconds))
+    return {f"the longest time in {kind}, s": seconds for kind, seconds in longest.items()}
+
+
+def show(title, figures):
+    measure.show(title, ("", ""), [(what, f"{value:.5g}") for what, value in figures.items()])
 
 
 def one_worker(turns, vms):

@@ -14,10 +14,13 @@ from benchmarks import measure
 from tests.helpers import ROOT
 from tests.neutron.stack import L2POPULATION, running
 
-# The second line lets a benchmark count the agent's calls for security groups.
-AGENT_SETTINGS = """[DEFAULT]
-default_log_levels = amqp=WARN,stevedore=WARN,neutron.api.rpc.handlers.securitygroups_rpc=DEBUG
-"""
+# The last two let a benchmark count the calls for security groups, and see the longest steps.
+LEVELS = [
+    *("amqp=WARN", "stevedore=WARN"),
+    "neutron.api.rpc.handlers.securitygroups_rpc=DEBUG",
+    "scanner.neutron.pipeline.activity=DEBUG",
+]
+AGENT_SETTINGS = f"[DEFAULT]\ndefault_log_levels = {','.join(LEVELS)}\n"
 
 
 class Turns:

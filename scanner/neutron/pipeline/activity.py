@@ -1,14 +1,18 @@
-"""What the loop is busy with, so that the heartbeat can tell when it is stuck. No I/O."""
+"""What the loop is busy with, so that the heartbeat can tell when it is stuck."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterable, Iterator
 
 from scanner.core.retry import Clock
 
+LOG = logging.getLogger(__name__)
+
 STUCK_AFTER = 30.0
+_WORTH_A_LINE = 0.5  # seconds
 
 
 class Activity:
@@ -25,6 +29,8 @@ class Activity:
         try:
             yield
         finally:
+            if (seconds := self._clock() - self._now[1]) > _WORTH_A_LINE:
+                LOG.debug("The loop spent %.1f s in %s", seconds, what)
             self._now = outer, self._clock()  # an inner step that ends is progress
 
     def blocked_by(self, what: str | None) -> None:
