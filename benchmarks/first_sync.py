@@ -15,7 +15,7 @@ ROUNDS = 11
 
 def first_sync(host, size):
     world, reported = World(host), []
-    world.loop.ext_manager = SimpleNamespace(handle_port=lambda *_: None)
+    world.loop.ext_manager = SimpleNamespace(names=list, handle_port=lambda *_: None)
     world.loop.mgr.ensure_port_admin_state = lambda *_: None
     world.hooks["up"] = reported.append
     start = time.process_time()
