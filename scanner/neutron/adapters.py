@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 
 from scanner.devices import LoopScanner
+from scanner.neutron.host import spoofing
 from scanner.neutron.interfaces import BridgeManager, Details, Firewall, Loop
 from scanner.neutron.linuxbridge import conntrack
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
@@ -46,6 +47,10 @@ class BridgeAdapter(Adapter):
         conntrack.sift_clean_ups(firewall.ipconntrack, note_flows)
 
     def protect(self, ports: Collection[Details]) -> None:
+        if ports and not self.bridge_manager.has_transactions():
+            kept = spoofing.in_place(ports)
+            self.bridge_manager.protected.update(kept)
+            ports = [port for port in ports if port["device"] not in kept]
         if len(ports) < 2 or not self.bridge_manager.try_to_protect_all(ports):
             super().protect(ports)
 

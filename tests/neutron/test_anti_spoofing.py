@@ -6,11 +6,13 @@ import logging
 import re
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 from neutron.privileged.agent.linux import utils
 
 from scanner.neutron import ScannerManagerMixin
+from scanner.neutron.adapters import adapter_for
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from tests.helpers import until
 from tests.neutron.frames import Wire, arp_request, guest
@@ -140,6 +142,21 @@ class TestAntiSpoofing:
 
         assert list(life(ours, PORTS)) == wanted and len(wanted[0]) > 50
         assert len(programs.run) == 1 + 2 * len(wanted)  # the first asks for the version
+
+    def test_without_transactions_rules_that_are_right_are_not_written_again(
+        self, stock, ours, programs
+    ):
+        same = [port(f"tap{number}", **kind) for number, kind in enumerate(PORTS[:6])]
+        changed = port("tap9", allowed_address_pairs=pairs(2))
+        set_up(stock, [*same, port("tap9")])
+        old = ["echo", "ebtables 1.8.4 (nf_tables)"]
+        programs.before = lambda command, text: old if command == ["ebtables", "-V"] else command
+        programs.run.clear()
+
+        adapter_for(SimpleNamespace(mgr=ours)).protect([*same, changed])
+
+        assert set(re.findall(r"tap\d", str(programs.run))) == {"tap9"}
+        assert "10.1.0.1" in str(rules()) and len(ours.protected) == 7
 
     def test_a_port_with_too_many_macs_for_one_line_gets_the_stock_rules(self, stock, ours, caplog):
         kinds = [{}, {"allowed_address_pairs": pairs(60)}]

@@ -1,5 +1,7 @@
 """A port of a VLAN network on a bond, with nothing damaged."""
 
+import re
+
 import pytest
 
 from tests.neutron import damage
@@ -23,6 +25,18 @@ def test_a_port_passes_only_what_its_rules_allow(vlan, vm):
     assert can_open(vlan.far, vm.end, "tcp") and can_open(vm.end, vlan.far, "udp")
     assert not can_open(vlan.far, vm.end, "udp")
     assert not can_spoof(vm.end, vlan.far)
+
+
+def test_an_update_leaves_anti_spoofing_that_is_right_in_place(stack, compute, vlan):
+    vm = vlan.booted()
+    vm.hears(1)
+    assert can_open(vm.end, vlan.far, "udp")
+
+    vm.update(security_groups=[stack.group, stack.add_group()])
+    assert vm.hears(1)[0] == "plugged"
+
+    counted = compute.shell(f"ebtables -t nat --concurrent -L neutronMAC-{vm.name} --Lc")
+    assert re.search("RETURN , pcnt = [1-9]", counted)
 
 
 def test_a_frame_leaves_once_and_with_its_networks_tag(vlan, vm):

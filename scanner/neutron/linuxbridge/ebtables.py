@@ -59,15 +59,15 @@ class Ebtables:
         commands = [[*c, "-P", "DROP"] if c[0] == "-N" else c for c in commands]
         # A transaction has the lists of MACs last, so they must not be appended.
         commands = [["-I", *c[1:]] if c[0] == "-A" and _count_macs(c) else c for c in commands]
-        if not (self._can_transact() and self._restore(commands)):
+        if not (self.can_transact() and self._restore(commands)):
             for command in commands:
                 execute(["ebtables", "-t", "nat", "--concurrent", *command])
 
     def _transaction(self, changes: Mapping[str, Change]) -> bool:
         """Return False if they cannot be put in a transaction, and raise if that fails."""
-        return self._can_transact() and self._restore(_collect(changes))
+        return self.can_transact() and self._restore(_collect(changes))
 
-    def _can_transact(self) -> bool:
+    def can_transact(self) -> bool:
         if self._is_usable is None:
             self._check_version()
         return bool(self._is_usable)

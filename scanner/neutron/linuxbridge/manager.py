@@ -33,6 +33,9 @@ class LinuxBridgeMixin(_Base):  # type: ignore[misc]
     def run_ebtables(self, commands: list[list[str]]) -> None:
         self.ebtables.run(commands)
 
+    def has_transactions(self) -> bool:
+        return self.ebtables.can_transact()
+
     def try_to_protect_all(self, ports: Collection[Details]) -> bool:
         """Set several devices' anti-spoofing in one go, or change nothing and return False."""
         stock = super().setup_arp_spoofing_protection
