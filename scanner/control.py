@@ -55,6 +55,11 @@ def ask(path: Path, question: Message, timeout: float, where: str) -> Message:
         raise NoAgentError(f"no agent is running on {where}") from None
     except socket.timeout:
         raise ScannerError(f"the agent on {where} gave no answer in {timeout:.3g} s") from None
+    except PermissionError:
+        advice = "run this as root, or as the agent's user"
+        raise ScannerError(
+            f"cannot reach the agent on {where}: Permission denied; {advice}"
+        ) from None
     except OSError as error:
         raise ScannerError(f"cannot reach the agent on {where}: {describe(error)}") from None
     if "refused" in answer:
