@@ -55,7 +55,7 @@ def test_only_what_differs_enters_the_pipeline(cloud, ports):
     cloud.assert_all_is_right()
     assert (ports[0].address, "tcp", None) in cloud.kernel.cuts
     assert cloud.server.events.keys() == {ports[3].device, ports[4].device}
-    assert cloud.server.calls.total() <= 13
+    assert sum(cloud.server.calls.values()) <= 13
 
 
 def test_a_lost_update_waits_while_the_operator_holds_the_uplink(cloud):
