@@ -141,7 +141,10 @@ def test_an_accept_that_comes_later_in_a_chain_above_the_jumps_is_found(cloud, n
     "commands",
     [
         [f"-I FORWARD {BLOCK}"],
-        ["-I FORWARD -j DROP"],
+        ["-I FORWARD -m state --state INVALID -j DROP"],
+        ["-I FORWARD -d 10.0.0.1/32 -p tcp -j DROP"],
+        ["-I FORWARD -o docker0 -j DROP"],
+        ["-A FORWARD -j DROP"],
         ['-I FORWARD -m comment --comment "-j ACCEPT" -j LOG'],
         ["-I INPUT -j ACCEPT"],
         ["-I FORWARD -i brqnet1 -o eth0 -j ACCEPT"],
@@ -150,7 +153,6 @@ def test_an_accept_that_comes_later_in_a_chain_above_the_jumps_is_found(cloud, n
         ["-N DOCKER", "-A DOCKER -p tcp -j ACCEPT", "-I FORWARD -o docker0 -j DOCKER"],
         ["-N f2b", f"-A f2b {BLOCK}", "-A f2b -j RETURN", "-I FORWARD -j f2b"],
         [f"-A FORWARD {ACCEPT_ALL}"],
-        ["-I {} -j DROP"],
         ["-I {} 3 -j LOG"],
     ],
 )
@@ -162,6 +164,52 @@ def test_a_rule_that_lets_no_guest_skip_causes_no_write(cloud, ports, netfilter,
     cloud.run(100)
 
     assert (netfilter.snapshot(), netfilter.writes) == (before, writes) and not cloud.damage()
+
+
+LOGDROP = "-N logdrop", "-A logdrop -j LOG", "-A logdrop -j DROP"
+
+
+@pytest.mark.parametrize(
+    ("commands", "count"),
+    [
+        (["-I FORWARD -j DROP"], 12),
+        (["-I FORWARD -i brq+ -j REJECT"], 12),
+        (["-I FORWARD -d 10.0.0.1/32 -j DROP"], 1),
+        (["-I neutron-filter-top -m physdev --physdev-in {tap} -j DROP"], 1),
+        (["-I {chain} -j DROP"], 1),
+        ([*LOGDROP, "-I {chain} -j logdrop"], 1),
+        (["-I FORWARD -d 10.0.0.1/32 -j DROP", "-I FORWARD -s 10.9.0.1/32 -j ACCEPT"], 12),
+    ],
+)
+def test_a_block_holds_and_its_ports_are_named(cloud, ports, netfilter, commands, count):
+    names, writes = (
+        {"chain": chain_of(netfilter, ports[0]), "tap": ports[0].device},
+        netfilter.writes,
+    )
+    netfilter.change("iptables", "filter", *(command.format(**names) for command in commands))
+    cloud.run(30)
+
+    assert netfilter.writes == writes and cloud.damage()
+    assert ports[0].device in cloud.named() and len(cloud.named()) == count
+
+
+def test_a_chain_that_a_block_leads_to_is_watched(cloud, ports, netfilter):
+    chain = chain_of(netfilter, ports[0])
+    before = list(netfilter.tables["iptables"]["filter"][chain])
+    netfilter.change("iptables", "filter", *LOGDROP, f"-I {chain} -j logdrop")
+    cloud.run(15)
+    netfilter.change("iptables", "filter", "-I logdrop -j ACCEPT")
+    cloud.run(0.5)
+
+    assert netfilter.tables["iptables"]["filter"][chain] == before
+
+
+def test_the_jumps_go_above_a_block_that_a_rule_for_all_has_made_void(cloud, netfilter):
+    jumps = list(forward(netfilter))
+    netfilter.change("iptables", "filter", f"-I FORWARD {BLOCK}", f"-I FORWARD {ACCEPT_ALL}")
+    cloud.run(0.5)
+
+    assert forward(netfilter) == [*jumps, ACCEPT_ALL, BLOCK]
 
 
 def test_a_block_in_neutrons_chain_outlives_that_chains_repair(cloud, ports, netfilter):

@@ -12,18 +12,20 @@ from typing import NamedTuple
 from scanner.neutron.host.spelling import Options, is_same, options, target
 from scanner.neutron.host.state import Chains, Guests, Jumps, Table
 
-_DROPS = {"DROP", "REJECT"}
-_HARMLESS = {*_DROPS, "LOG", "NFLOG", "ULOG", "TRACE", "AUDIT", "CONTINUE", ""}
+SHARED_CHAIN = "neutron-filter-top"
+DROPS = {"DROP", "REJECT"}
+HARMLESS = {*DROPS, "LOG", "NFLOG", "ULOG", "TRACE", "AUDIT", "CONTINUE", ""}
 # Those in lower case are ebtables', and accept unless they are told otherwise.
 _ACCEPTS = {"ACCEPT", "NFQUEUE", "QUEUE", "dnat", "redirect", "mark"}
-_SAYS_NOTHING_OF_WHO = {"-j", "-m", "--state", "--reject-with", "--physdev-is-bridged"}
+FOR_ALL = {"-j", "-m", "--reject-with", "--physdev-is-bridged"}
+_SAYS_NOTHING_OF_WHO = {*FOR_ALL, "--state"}
 
 
 class Fault(NamedTuple):
     what: str
     chain: str
     rules: Collection[str]  # that are missing or extra. Empty if it concerns the whole chain.
-    commands: list[str]
+    commands: list[str]  # none if a repair would undo someone's block
     is_skipped: bool = False
 
 
@@ -36,7 +38,7 @@ def faults(wanted: Table, found: Chains, guarded: Collection[str], guests: Guest
     in_chains = [
         fault
         for chain, rules in wanted.chains.items()
-        if rules != found.get(chain) and (fault := _in_chain(chain, rules, found.get(chain)))
+        if rules != found.get(chain) and (fault := _in_chain(chain, wanted, found))
     ]
     in_jumps = list(_in_jumps(wanted, table, guarded, guests))
     return [*in_chains, *in_jumps, *_left_over(wanted, table)]
@@ -52,8 +54,9 @@ def reachable(found: Chains, starts: Iterable[str], prefixes: tuple[str, ...]) -
     return seen
 
 
-def _in_chain(chain: str, wanted: Sequence[str], found: Sequence[str] | None) -> Fault | None:
-    if found is None:
+def _in_chain(chain: str, neutrons: Table, table: Chains) -> Fault | None:
+    wanted, prefixes = neutrons.chains[chain], neutrons.prefixes
+    if (found := table.get(chain)) is None:
         return Fault("is gone", chain, (), [f"-N {chain}", *(f"-A {chain} {r}" for r in wanted)])
     matched, extra = 0, []
     for rule in found:
@@ -61,23 +64,23 @@ def _in_chain(chain: str, wanted: Sequence[str], found: Sequence[str] | None) ->
             matched += 1
         else:
             extra.append(rule)
-    if matched == len(wanted) and all(map(_is_harmless, extra)):
+    if matched == len(wanted) and all(_is_harmless(rule, table, prefixes) for rule in extra):
         return None
-    places = {_key(rule): place for place, rule in enumerate(wanted, 1)}
+    places = {key_of(rule): place for place, rule in enumerate(wanted, 1)}
     kept: dict[int, list[str]] = {}  # by the number of Neutron's rules above them
     place, foreign = 0, []
     for rule in found:
-        if _key(rule) in places:
-            place = places[_key(rule)]
-        elif _is_harmless(rule):
+        if key_of(rule) in places:
+            place = places[key_of(rule)]
+        elif _is_harmless(rule, table, prefixes):
             kept.setdefault(place, []).append(rule)
         else:
             foreign.append(rule)
     rules = kept.get(0, [])
     for place, rule in enumerate(wanted, 1):
         rules += [rule, *kept.get(place, ())]
-    present = set(map(_key, found))
-    missing = [rule for rule in wanted if _key(rule) not in present]
+    present = set(map(key_of, found))
+    missing = [rule for rule in wanted if key_of(rule) not in present]
     what = "has its rules in another order"
     if missing or foreign:
         what = f'has "{foreign[0]}"' if foreign else f"lacks {len(missing)} of its rules"
@@ -109,6 +112,11 @@ def _in_jumps(
         what = "has lost its jump to Neutron's rules"
         if is_whole and skip is not None:
             what = f'has "{rules[skip]}" above Neutron\'s rules'
+            # An exception to a block stands above it, and the jumps would have to go above both.
+            is_exception = not any(path.accepts_all(rules[p]) for p in above)
+            if is_exception and any(p > skip and path.may_drop(rules[p]) for p in above):
+                yield Fault(what, chain, jumps.rules if jumps.tap else (), [], is_skipped=True)
+                continue
         # As low as will do, so that an operator's block stays above them.
         limits = [*firsts, len(rules) if chain in guarded else 0, *([] if skip is None else [skip])]
         if not firsts:
@@ -178,10 +186,19 @@ class _Path:
             for end in ends
         )
 
+    def accepts_all(self, rule: str) -> bool:
+        return options(rule).keys() <= FOR_ALL and any(
+            target(end) == "ACCEPT" and options(end).keys() <= FOR_ALL
+            for end in self._ends(rule, set())
+        )
+
+    def may_drop(self, rule: str) -> bool:
+        return any(target(end) in DROPS for end in self._ends(rule, set()))
+
     def drops_all(self, rule: str) -> bool:
         """Tell a firewall's last word from a block on someone."""
         return options(rule).keys() <= _SAYS_NOTHING_OF_WHO and any(
-            target(end) in _DROPS and options(end).keys() <= _SAYS_NOTHING_OF_WHO
+            target(end) in DROPS and options(end).keys() <= _SAYS_NOTHING_OF_WHO
             for end in self._ends(rule, set())
         )
 
@@ -198,18 +215,18 @@ class _Path:
     def _may_match(self, rule: Options) -> bool:
         taps, tap = self._guests.taps, self._tap
         if tap:  # in ebtables, -i is the bridge's port
-            is_on_bridge = tap not in taps or _names(rule, "--logical-in", taps[tap])
-            return _names(rule, "-i", tap) and is_on_bridge
+            is_on_bridge = tap not in taps or may_name(rule, "--logical-in", taps[tap])
+            return may_name(rule, "-i", tap) and is_on_bridge
         ports = [*taps, *self._guests.other_taps, *self._guests.uplinks]
         return (
             "! --physdev-is-bridged" not in rule
-            and any(_names(rule, "-i", b) and _names(rule, "-o", b) for b in set(taps.values()))
-            and any(_names(rule, "--physdev-in", port) for port in ports)
-            and any(_names(rule, "--physdev-out", port) for port in ports)
+            and any(may_name(rule, "-i", b) and may_name(rule, "-o", b) for b in set(taps.values()))
+            and any(may_name(rule, "--physdev-in", port) for port in ports)
+            and any(may_name(rule, "--physdev-out", port) for port in ports)
         )
 
 
-def _names(rule: Options, flag: str, link: str) -> bool:
+def may_name(rule: Options, flag: str, link: str) -> bool:
     """Tell whether what `rule` says with `flag`, if anything, holds for `link`."""
 
     def fits(pattern: str) -> bool:
@@ -218,9 +235,14 @@ def _names(rule: Options, flag: str, link: str) -> bool:
     return fits(rule.get(flag, "+")) and not fits(rule.get(f"! {flag}", ""))
 
 
-def _is_harmless(rule: str) -> bool:
-    return target(rule) in _HARMLESS
+def _is_harmless(rule: str, table: Chains, prefixes: tuple[str, ...]) -> bool:
+    """Tell whether it only drops or logs, itself or through other programs' chains."""
+    if target(rule) not in table or "-g" in options(rule):
+        return target(rule) in HARMLESS
+    ends = reachable(table, [target(rule)], prefixes)
+    is_foreign = not any(name.startswith(prefixes) for name in ends)
+    return is_foreign and ends - table.keys() <= {*HARMLESS, "RETURN"}
 
 
-def _key(rule: str) -> frozenset[tuple[str, str]]:
+def key_of(rule: str) -> frozenset[tuple[str, str]]:
     return frozenset(options(rule).items())

@@ -24,7 +24,7 @@ from scanner.core.link import Link
 from scanner.core.ports import BRIDGE_PREFIX, DEVICE_PREFIX
 from scanner.core.text import listing
 from scanner.netlink.queries import Entry
-from scanner.neutron.host import chains
+from scanner.neutron.host import blocks, chains
 from scanner.neutron.host.state import (
     EBTABLES,
     HIDING,
@@ -44,7 +44,6 @@ _LEAST_IPV6_MTU = 1280
 _LIMIT_QDISCS = {"root": "tbf", "ingress": "ingress"}
 # Where an ACCEPT above Neutron's jumps would take a guest past its zone, filters or anti-spoofing.
 _GUARDED = {"raw": ["PREROUTING"], "filter": ["FORWARD"], (EBTABLES, "nat"): ["PREROUTING"]}
-_SHARED_CHAIN = "neutron-filter-top"
 _BY_NEUTRON = "Neutron wires it anew when one of its ports is updated"
 
 
@@ -330,10 +329,20 @@ def in_tables(
             continue
         guarded = _GUARDED.get((program, name) if program == EBTABLES else name, [])
         read = found.tables.get(name, {})
-        faults[name] = chains.faults(table, read, guarded, guests)
-        if rule := chains.accepting_rule(table, read, _SHARED_CHAIN, guests):  # 2
-            what = f'"{rule}" in {_SHARED_CHAIN} of {program} lets guests past their rules'
-            yield Difference(f"{program} {_SHARED_CHAIN}", what, guests.taps, (), "delete it")
+        all_faults = chains.faults(table, read, guarded, guests)
+        faults[name] = [fault for fault in all_faults if fault.commands]
+        for fault in (fault for fault in all_faults if not fault.commands):  # 2
+            what = f"{fault.chain} in the {name} table of {program} {fault.what}"
+            advice = "it is left so, as moving the jumps would undo a block below that rule"
+            taps = _affected([fault], all_taps, guests)
+            yield Difference(f"{program} {name} {fault.chain}", what, taps, (), advice)
+        if rule := chains.accepting_rule(table, read, chains.SHARED_CHAIN, guests):  # 2
+            what = f'"{rule}" in {chains.SHARED_CHAIN} of {program} lets guests past their rules'
+            yield Difference(f"{program} {chains.SHARED_CHAIN}", what, guests.taps, (), "delete it")
+        for chain, rule, blocked in blocks.find(table, read, guests) if name == "filter" else ():
+            what = f'"{rule}" in {chain} of {program} blocks its traffic'  # 2
+            advice = "unless that is meant, delete the rule"
+            yield Difference(f"{program} {chain} {rule}", what, blocked, (), advice)
     if every := [(name, fault) for name in faults for fault in faults[name]]:
         table_name, first = every[0]
         what = f"{first.chain} in the {table_name} table of {program} {first.what}"

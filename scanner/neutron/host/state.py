@@ -102,6 +102,7 @@ class Guests(NamedTuple):
     taps: Mapping[str, str]  # the bridge of each tap that Neutron filters
     other_taps: Collection[str]
     uplinks: Collection[str]
+    addresses: Mapping[str, Collection[str]] = {}  # by tap
 
 
 class Verb(enum.Enum):

@@ -83,8 +83,11 @@ class Tables:
 
     def _watch(self, table: str) -> None:
         wanted = self._wanted[table]
-        starts = {jumps.chain for jumps in wanted.jumps}
-        self._watched[table] = chains.reachable(self._found.get(table, {}), starts, wanted.prefixes)
+        found = self._found.get(table, {})
+        # Someone's rule in one of Neutron's chains may lead to a chain of theirs.
+        changed = {name for name, rules in wanted.chains.items() if found.get(name) != rules}
+        starts = {jumps.chain for jumps in wanted.jumps} | changed
+        self._watched[table] = chains.reachable(found, starts, wanted.prefixes)
 
     def _is_watched(self, table: str, chain: str) -> bool:
         is_own = chain.startswith(self._wanted[table].prefixes)

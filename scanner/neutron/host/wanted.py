@@ -58,7 +58,8 @@ class Wanted:
         ports = firewall.filtered_ports if firewall else self._protected()
         taps = {tap: self._bridge(tap, port) for tap, port in ports.items() if "network_id" in port}
         others = [*firewall.unfiltered_ports, *firewall.trusted_ports] if firewall else []
-        return Guests(taps, others, uplinks)
+        addresses = {tap: ports[tap].get("fixed_ips", ()) for tap in taps if firewall}
+        return Guests(taps, others, uplinks, addresses)
 
     def iptables(self, firewall: Firewall, program: str) -> dict[str, Table]:
         manager = firewall.iptables
