@@ -27,6 +27,7 @@ _CHAIN_ATTRIBUTES = {
 _CONNECTION, _GET_CONNECTIONS, _DELETE_CONNECTION = 0x100, 0x101, 0x102
 _ORIGINAL, _ZONE, _ADDRESSES, _PROTOCOL, _NESTED = 1, 18, 1, 2, 0x8000
 _STATUS, _EXPECTED = 3, 0x1
+_PROTOCOL_STATE, _TCP, _TCP_FLAGS, _BE_LIBERAL = 4, 1, (4, 5), 0x08
 _NOTICE_BUFFER = 32 << 20  # a restore of 6,000 rules takes several MiB
 
 
@@ -94,7 +95,7 @@ class Connections:
         self._reader, self._writer = Channel(None, _NETFILTER), Channel(None, _NETFILTER)
 
     def in_zones(self) -> Iterator[tuple[Flow, bytes]]:
-        """Yield each connection outside the default zone, and what `delete` needs for it.
+        """Yield each connection outside the default zone, with its key.
 
         One that a helper expected, such as FTP's data, is left out: its first packet was RELATED.
         """
@@ -110,6 +111,13 @@ class Connections:
     def delete(self, key: bytes) -> None:
         with contextlib.suppress(FileNotFoundError):  # it has ended meanwhile
             list(self._writer.request(_DELETE_CONNECTION, NLM_F_ACK, key))
+
+    def ignore_window(self, key: bytes) -> None:
+        """Let a TCP connection go on though its packets have bypassed the table for a while."""
+        flags = b"".join(messages.pack(way, bytes([_BE_LIBERAL] * 2)) for way in _TCP_FLAGS)
+        state = messages.pack(_PROTOCOL_STATE | _NESTED, messages.pack(_TCP | _NESTED, flags))
+        with contextlib.suppress(FileNotFoundError):
+            list(self._writer.request(_CONNECTION, NLM_F_ACK, key + state))
 
     def close(self) -> None:
         self._reader.close()

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 
 from scanner.devices import LoopScanner
 from scanner.neutron.host import spoofing
 from scanner.neutron.interfaces import BridgeManager, Details, Firewall, Loop
 from scanner.neutron.linuxbridge import conntrack
+from scanner.neutron.linuxbridge.conntrack import NoteFlows
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.manager import ScannerManagerMixin
-
-NoteFlows = Callable[[Iterable[str]], None]  # gets devices whose flows Neutron will not cut
 
 
 class Adapter:

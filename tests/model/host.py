@@ -110,7 +110,8 @@ def start_agent(kernel, server, clock, monkeypatch, is_ours=True):
 
     def sift(manager, note_pairs):
         def take(ports, *rule):
-            note_pairs(port["device"] for port in ports if port["allowed_address_pairs"])
+            with_pairs = [port["device"] for port in ports if port["allowed_address_pairs"]]
+            note_pairs(with_pairs, not any(rule[1:]))
             kernel.note_cut(ports, *rule)
 
         manager._process = take

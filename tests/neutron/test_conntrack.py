@@ -72,7 +72,7 @@ def clean_up(seed, is_sifted):
     type(manager)._process, manager._device_zone_map = staticmethod(run_at_once), ZONES
     fill_the_table(seed)
     if is_sifted:
-        conntrack.sift_clean_ups(manager, list)
+        conntrack.sift_clean_ups(manager, lambda *_: None)
     for family, addresses in ADDRESSES.items():
         members = chance.sample(addresses, 2)
         manager.delete_conntrack_state_by_remote_ips(PORTS, family, members)

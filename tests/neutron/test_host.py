@@ -20,6 +20,7 @@ from scanner.neutron.host.state import IPTABLES, Guests
 from scanner.neutron.host.tables import Tables
 from scanner.neutron.host.wanted import Wanted, sets
 from scanner.neutron.linuxbridge import root
+from scanner.neutron.pipeline.filters import Doubt
 from tests.neutron.stack import KINDS
 from tests.neutron.test_anti_spoofing import PORTS, ours, port, programs
 
@@ -134,7 +135,7 @@ def test_iptables_ends_as_neutron_left_it(firewall, harm):
 def test_anti_spoofing_is_found_whole_and_is_mended(ours, harm):
     for number, fields in enumerate(PORTS):
         ours.setup_arp_spoofing_protection(f"tap{number}", port(f"tap{number}", **fields))
-    wanted = Wanted(ours, None, None, True).ebtables(ours.protected)
+    wanted = Wanted(ours, None, None, ours).ebtables(ours.protected)
     before, _ = kernel.read_tables("ebtables", is_nft=True)
     assert not differences("ebtables", wanted)
     run(f"ebtables='ebtables -t nat'; $ebtables {harm}")
@@ -202,7 +203,9 @@ def test_only_the_connections_that_no_rule_allows_are_cut(firewall):
     for number, flow in enumerate([*staying, *going], 1000):
         run(f"for zone in 4097 4098; do conntrack -I {flow} --sport {number} -t 99 -w $zone; done")
     run(f"for kind in 8 13; do conntrack -I {ping} $kind -t 99 -w 4097; done")
-    guests = flows.guests(firewall, lambda program: wanted_of(firewall, program), [TAP])
+    guests = flows.guests(
+        firewall, lambda program: wanted_of(firewall, program), {Doubt.HOLE: [TAP]}, {}
+    )
 
     assert root.call(flows.cut_forbidden, guests, firewall.ipset.ipset_sets) == len(going) + 1
     left = run("for family in ipv4 ipv6; do conntrack -L -w 4097 -f $family; done")

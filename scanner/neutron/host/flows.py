@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import logging
+import socket
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from scanner.neutron.host import spelling
 from scanner.neutron.host.state import IPTABLES, Table
 from scanner.neutron.interfaces import Firewall
 from scanner.neutron.linuxbridge import root
+from scanner.neutron.pipeline.filters import Doubt
 
 LOG = logging.getLogger(__name__)
 
@@ -33,6 +35,9 @@ class Guest(NamedTuple):
     pairs: Sequence[str]
     # By program, its ingress and its egress chain. None for a port whose connections all stay.
     rules: Mapping[str, Sequence[Sequence[str]]] | None
+    has_lost_a_rule: bool = False
+    was_open: bool = False
+    is_beside_unfiltered: bool = False  # as a router's port, through which any address may pass
 
 
 class Judge:
@@ -57,21 +62,27 @@ class Judge:
             return False
         ends = (flow.destination, flow.source), (flow.source, flow.destination)
         for direction, (address, other) in enumerate(ends):
-            owners = self._owners(flow.zone, address, other)
-            if owners and not any(self._allows(guest, direction, flow) for guest in owners):
+            claims = self._claims(flow.zone, address, other)
+            is_allowed = any(self._allows(guest, direction, flow) for guest, _ in claims)
+            if any(is_sure for _, is_sure in claims) and not is_allowed:
                 return True
         return False
 
-    def _owners(self, zone: int, address: bytes, other: bytes) -> list[Guest]:
-        """Return the ports that may be at one end. A range of addresses is only a weak claim."""
-        is_explained = (zone, other) in self._fixed or (zone, address) in self._fixed
-        owners = [
-            guest
-            for pairs, guest in self._pairs.get(zone, ())
-            if address in pairs.single
-            or (address in pairs and not is_explained and other not in pairs)
-        ]
-        return owners + ([self._fixed[zone, address]] if (zone, address) in self._fixed else [])
+    def _claims(self, zone: int, address: bytes, other: bytes) -> list[tuple[Guest, bool]]:
+        """Return the ports that may be at one end, and whether each is likely enough for a cut.
+
+        An address pair may be in use on another host, as a standby's is. The connection is then
+        in this host's table only if it has passed some other port here.
+        """
+        owner = self._fixed.get((zone, address))
+        claims = [(owner, True)] if owner else []
+        for pairs, guest in self._pairs.get(zone, ()):
+            may_be_anothers = (zone, other) in self._fixed or guest.is_beside_unfiltered
+            if address in pairs.single:
+                claims.append((guest, guest.has_lost_a_rule or not may_be_anothers))
+            elif address in pairs and not owner:
+                claims.append((guest, not may_be_anothers and other not in pairs))
+        return claims
 
     def _allows(self, guest: Guest, direction: int, flow: Flow) -> bool:
         program = IPTABLES[len(flow.source) != 4]
@@ -126,9 +137,14 @@ class _Addresses:
 
 
 def guests(
-    firewall: Firewall, tables: Callable[[str], Mapping[str, Table]], taps: Collection[str]
+    firewall: Firewall,
+    tables: Callable[[str], Mapping[str, Table]],
+    doubts: Mapping[Doubt, Collection[str]],
+    networks: Mapping[str, str],
 ) -> list[Guest]:
-    """Return all of the firewall's ports. Only `taps` are to be judged."""
+    """Return the firewall's ports, with the rules of those in doubt. `networks` is by tap."""
+    taps = {tap for each in doubts.values() for tap in each}
+    with_unfiltered = {networks[tap] for tap in networks if tap not in firewall.filtered_ports}
     filters = {p: found["filter"] for p in IPTABLES if (found := tables(p))}
     found_guests = []
     for tap, port in firewall.ports.items():
@@ -140,7 +156,13 @@ def guests(
                     for program, table in filters.items()
                 }
             pairs = [pair["ip_address"] for pair in port.get("allowed_address_pairs") or ()]
-            found_guests.append(Guest(zone, port.get("fixed_ips", []), pairs, rules))
+            guest = Guest(
+                *(zone, port.get("fixed_ips", []), pairs, rules),
+                has_lost_a_rule=tap in doubts.get(Doubt.REVOCATION, ()),
+                was_open=tap in doubts.get(Doubt.HOLE, ()),
+                is_beside_unfiltered=networks.get(tap) in with_unfiltered,
+            )
+            found_guests.append(guest)
     return found_guests
 
 
@@ -148,12 +170,16 @@ def cut_forbidden(ports: Iterable[Sequence[Any]], sets: Mapping[str, list[str]])
     """Runs as root. Return how many were cut."""
     with contextlib.closing(Routing()) as routing:
         hosts = [use.address for use in routing.addresses() if use.address]
-    judge, count = Judge((Guest(*port) for port in ports), sets, hosts), 0
+    all_guests = [Guest(*port) for port in ports]
+    judge, count = Judge(all_guests, sets, hosts), 0
+    open_zones = {guest.zone for guest in all_guests if guest.was_open}
     with contextlib.closing(Connections()) as connections:
         for flow, key in connections.in_zones():
             if judge.is_forbidden(flow):
                 connections.delete(key)
                 count += 1
+            elif flow.zone in open_zones and flow.protocol == socket.IPPROTO_TCP:
+                connections.ignore_window(key)  # or the filters would take its packets for invalid
     return count
 
 

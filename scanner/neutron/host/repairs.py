@@ -20,7 +20,7 @@ from scanner.neutron.host.remedies import Remedies
 from scanner.neutron.host.state import EBTABLES, IPTABLES, Action, Difference
 from scanner.neutron.host.survey import ENTRIES, FIREWALL, LIMITS, LINKS, SETS, BusyError, Survey
 from scanner.neutron.interfaces import BridgeManager, StockLoop
-from scanner.neutron.pipeline.filters import Filters
+from scanner.neutron.pipeline.filters import Doubt, Filters
 from scanner.neutron.pipeline.steps import Steps
 
 LOG = logging.getLogger(__name__)
@@ -294,20 +294,22 @@ class Repairs:
         self._cut_flows()
 
     def _check_flows(self, taps: Iterable[str]) -> None:
-        self._filters.unchecked_flows.update(taps if self.is_on else ())
+        self._filters.unchecked_flows[Doubt.HOLE].update(taps if self.is_on else ())
 
     def _cut_flows(self) -> None:
-        taps, firewall = self._filters.unchecked_flows, self._filters.firewall
+        doubts, firewall = self._filters.unchecked_flows, self._filters.firewall
         is_open = any(
             d.remedy and self.is_on and self._retry_at(d) <= self._clock()
             for d in self._holes.values()
         )
-        if taps and firewall and not (self._cutter.is_busy or is_open):
+        if any(doubts.values()) and firewall and not (self._cutter.is_busy or is_open):
+            networks = {tap: port.details["network_id"] for tap, port in self._steps.ports.items()}
             try:
-                guests = flows.guests(firewall, self._survey.wanted_tables, taps)
+                guests = flows.guests(firewall, self._survey.wanted_tables, doubts, networks)
             except BusyError:
                 return
-            taps.clear()
+            for taps in doubts.values():
+                taps.clear()
             self._cutter.start(guests, dict(firewall.ipset.ipset_sets))
 
 

@@ -41,6 +41,10 @@ END {
 """
 
 
+# It gets the devices whose flows Neutron will not cut, and whether they have lost a whole rule.
+NoteFlows = Callable[[Iterable[str], bool], None]
+
+
 class CleanUp(NamedTuple):
     """The arguments of `IpConntrackManager._process`."""
 
@@ -61,7 +65,7 @@ class CleanUp(NamedTuple):
                 yield " ".join(ends if self.rule.get("direction") == "ingress" else ends[::-1])
 
 
-def sift_clean_ups(manager: Conntrack, note_pairs: Callable[[Iterable[str]], None]) -> None:
+def sift_clean_ups(manager: Conntrack, note_pairs: NoteFlows) -> None:
     """Come between Neutron's `IpConntrackManager` and its queue, unless something has already.
 
     Neutron's clean-ups know only fixed addresses, so `note_pairs` gets the devices that have more.
@@ -74,7 +78,8 @@ def sift_clean_ups(manager: Conntrack, note_pairs: Callable[[Iterable[str]], Non
     def take(
         ports: Collection[Record], rule: Rule, remote_ips: Iterable[str] | None = None
     ) -> None:
-        note_pairs(port["device"] for port in ports if port.get("allowed_address_pairs"))
+        with_pairs = [port["device"] for port in ports if port.get("allowed_address_pairs")]
+        note_pairs(with_pairs, not remote_ips)
         remotes = [[address] for address in remote_ips or ()] or [[]]
         waiting.put([CleanUp(list(ports), rule, remote) for remote in remotes])
 

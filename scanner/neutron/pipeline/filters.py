@@ -7,12 +7,14 @@ asking here, and the rest in `writer`.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import enum
 import itertools
 import logging
 import math
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -38,6 +40,14 @@ ADDRESS_GROUPS = "security_group_remote_address_groups"
 _GROUP_FIELDS = "security_groups", "security_group_source_groups", ADDRESS_GROUPS
 
 
+class Doubt(enum.Enum):
+    """Why a device may have connections that no rule allows, and that Neutron will not cut."""
+
+    REVOCATION = enum.auto()
+    HOLE = enum.auto()
+    OTHER = enum.auto()  # a member has left a group, or no agent ran for a while
+
+
 @dataclasses.dataclass(eq=False)
 class _Update:
     """One update of the firewall, from its first call to the server until it is applied."""
@@ -54,9 +64,8 @@ class Filters:
         # A new firewall's first apply drops the rules of every port that it has not been told of.
         # So each update takes in these devices, and until one has worked nothing else may run.
         self.with_inherited_rules: set[str] = set()
-        # Devices that may have connections which no rule allows, and which Neutron will not cut.
-        self.unchecked_flows: set[str] = set()
-        self._found_running: set[str] = set()  # a rule of theirs may have gone while no agent ran
+        self.unchecked_flows: dict[Doubt, set[str]] = collections.defaultdict(set)
+        self._found_running: set[str] = set()  # at the start, until they have their filters
         self._loop = loop
         self._adapter = adapter
         self._jobs = jobs
@@ -79,13 +88,13 @@ class Filters:
 
     def begin(self, devices: Collection[str]) -> None:
         """Take on a new firewall, on a host that has `devices`."""
-        self._writer, sg_agent, note_flows = None, self._loop.sg_agent, self.unchecked_flows.update
+        self._writer, sg_agent = None, self._loop.sg_agent
         if not (firewall := self.firewall):
             return
         if foreign.is_known_sg_agent(sg_agent):
-            self._writer = FirewallWriter(sg_agent, note_flows)
+            self._writer = FirewallWriter(sg_agent, self._note_flows)
         roll_back_failed_updates(firewall)
-        self._adapter.take_on(firewall, note_flows)
+        self._adapter.take_on(firewall, self._note_flows)
         self._found_running = set(devices)
         if devices:
             rules = firewall.iptables.get_rules_for_table("filter")
@@ -134,7 +143,7 @@ class Filters:
                 with self._resting_afterwards():
                     writer.apply(answers, devices, are_back)
         self.with_inherited_rules = set()
-        self.unchecked_flows |= self._found_running & devices
+        self.unchecked_flows[Doubt.OTHER] |= self._found_running & devices
         self._found_running -= devices
         causes = {d: cause for d in devices if writer and (cause := writer.refusal(d))}
         self._held = (self._held - devices) | causes.keys()
@@ -187,6 +196,9 @@ class Filters:
         finally:  # those that a failure has left must not get rules for any address
             ports.update({device: port for device, port in records.items() if device in ports})
         self._held -= devices
+
+    def _note_flows(self, devices: Iterable[str], has_lost_a_rule: bool) -> None:
+        self.unchecked_flows[Doubt.REVOCATION if has_lost_a_rule else Doubt.OTHER].update(devices)
 
     def _busy_until(self) -> list[float]:
         return [self._rest_until, *(update.blocks_until for update in self._updates)]

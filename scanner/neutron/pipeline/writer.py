@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from scanner.neutron.adapters import NoteFlows
 from scanner.neutron.interfaces import GroupAgent, Members
+from scanner.neutron.linuxbridge.conntrack import NoteFlows
 from scanner.neutron.pipeline.answers import Answers, remote_of
 from scanner.neutron.pipeline.refusals import Refusals
 
@@ -78,7 +78,7 @@ class FirewallWriter:
             known = self._firewall.sg_members.get(group, {})
             lost = _addresses({f: known.get(f, ()) for f in families}) - _addresses(families)
             if any("/" in address for address in lost):  # as all of an address group's have
-                self._note_flows(self._devices_that_admit(group))
+                self._note_flows(self._devices_that_admit(group), False)
 
     def _devices_that_admit(self, remote: str) -> list[str]:
         """It goes by the rules, as a port's record may not name a new remote group yet."""

@@ -90,10 +90,11 @@ def test_an_opened_firewall_is_closed_and_only_forbidden_flows_are_cut(stack, vm
         stack.run("sh", "-ec", harm)
         forbidden = Flow(theirs, vms[0], "udp")
         assert forbidden.open()
+        allowed.sent += 10**7 * (how in ("switch", "flush all"))  # unseen by conntrack's zone
 
     try:
         stack.until(lambda: damage.firewall(stack) == before and not forbidden.passes(), 60, 0.3)
-        assert allowed.passes() and Flow(*vms, "icmp").open()
+        assert stack.until(allowed.passes, 30) and Flow(*vms, "icmp").open()
         assert not Flow(theirs, vms[0], "udp").open()
         assert how == "switch" or "last written by iptables (pid " in str(repairs(stack, start))
     finally:

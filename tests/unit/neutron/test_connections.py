@@ -9,6 +9,7 @@ from scanner.neutron.host.flows import Guest, Judge
 from scanner.neutron.linuxbridge.conntrack import CleanUp, sift
 
 ZONE, VM, HOST, FAR = 4097, "10.0.0.1", "10.0.0.254", "10.9.0.1"
+NEAR, VIP = "10.0.0.3", "10.7.0.9"
 TCP, UDP = 6, 17
 INGRESS = [
     "-m state --state RELATED,ESTABLISHED -j RETURN",
@@ -19,11 +20,14 @@ INGRESS = [
 EGRESS = ["-d 10.5.0.0/16 -p tcp -j RETURN", "-j neutron-linuxbri-sg-fallback"]
 
 
-def is_cut(source, destination, protocol=TCP, port=80, zone=ZONE, ingress=INGRESS, pairs=()):
-    guest = Guest(ZONE, [VM], pairs, ingress and {"iptables": [ingress, EGRESS]})
+def is_cut(
+    source, destination, protocol=TCP, port=80, zone=ZONE, ingress=INGRESS, pairs=(), **facts
+):
+    guest = Guest(ZONE, [VM], pairs, ingress and {"iptables": [ingress, EGRESS]}, **facts)
+    guests = [guest, Guest(ZONE, [NEAR], (), None)]
     ends = (ipaddress.ip_address(end).packed for end in (source, destination))
     flow = Flow(zone, protocol, *ends, 40000, port, None, None)
-    return Judge([guest], {"NIPv4far": ["10.3.0.0/24"]}, [HOST]).is_forbidden(flow)
+    return Judge(guests, {"NIPv4far": ["10.3.0.0/24"]}, [HOST]).is_forbidden(flow)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +58,16 @@ def test_on_any_doubt_a_connection_lives_on(ingress):
 def test_an_address_pair_counts_as_the_ports(pair):
     assert is_cut(FAR, "10.7.0.9", pairs=[pair])
     assert not is_cut(FAR, "10.7.0.9", port=22, pairs=[pair])
+
+
+@pytest.mark.parametrize("pair", [VIP, "10.7.0.0/24"])
+def test_a_pair_may_be_in_use_elsewhere_if_another_port_explains_the_connection(pair):
+    assert not is_cut(NEAR, VIP, pairs=[pair])
+    assert not is_cut(FAR, VIP, pairs=[pair], is_beside_unfiltered=True)
+
+
+def test_a_revoked_rule_cuts_a_neighbours_connection_to_a_pair_all_the_same():
+    assert is_cut(NEAR, VIP, pairs=[VIP], has_lost_a_rule=True)
 
 
 PORTS = [{"fixed_ips": [f"10.0.0.{number}", f"2001:db8::{number}"]} for number in range(1, 21)]
