@@ -197,7 +197,10 @@ class Steps:
             finally:
                 del self._pulling_since[policy]
         apply = partial(self.policies.apply, details, pulled)
-        yield Call(f"setting the QoS limits of {printable(work.device)}", apply, is_local=True)
+        try:
+            yield Call(f"setting the QoS limits of {printable(work.device)}", apply, is_local=True)
+        except Exception as error:  # the kernel's own words do not say what it has refused
+            raise StepError(f"QoS policy {policy} cannot be applied: {describe(error)}") from error
 
     def report(self, batch: Batch) -> Job:
         """Tell the server how the wiring went, and then the extensions."""
