@@ -45,7 +45,7 @@ class Flow:
     def __init__(self, client, server, protocol="tcp", version=4):
         self.client, self.server, self.protocol, self.version = client, server, protocol, version
         self.number = next(_NUMBERS)
-        self.sent = 0  # bytes from the client, for TCP's sequence
+        self.answered = 0  # bytes from the server, for TCP's sequence
 
     def open(self):
         """Tell whether it could be opened."""
@@ -58,6 +58,9 @@ class Flow:
     def passes(self):
         return send(self._frame(self.client, self.server, _ACK), self.client, self.server)
 
+    def passes_back(self):
+        return send(self._frame(self.server, self.client, _ACK), self.server, self.client)
+
     def is_in(self, table):
         return f"sport={self.number} " in table or f" id={self.number} " in table
 
@@ -66,7 +69,7 @@ class Flow:
         ports = (self.number, SERVICES[self.protocol])[:: 1 if is_request else -1]
         if self.protocol == "tcp":
             sequence, acknowledged = int(not flags & _SYN), int(flags != _SYN)
-            sequence += self.sent * is_request
+            sequence += 0 if is_request else self.answered
             fields = *ports, sequence, acknowledged, 5 << 4, flags, 65535
             number, payload, at = 6, struct.pack("!HHIIBBH4x", *fields), 16
         elif self.protocol == "udp":

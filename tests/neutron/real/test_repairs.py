@@ -90,15 +90,30 @@ def test_an_opened_firewall_is_closed_and_only_forbidden_flows_are_cut(stack, vm
         stack.run("sh", "-ec", harm)
         forbidden = Flow(theirs, vms[0], "udp")
         assert forbidden.open()
-        allowed.sent += 10**7 * (how in ("switch", "flush all"))  # unseen by conntrack's zone
 
     try:
         stack.until(lambda: damage.firewall(stack) == before and not forbidden.passes(), 60, 0.3)
-        assert stack.until(allowed.passes, 30) and Flow(*vms, "icmp").open()
+        assert allowed.passes() and Flow(*vms, "icmp").open()
         assert not Flow(theirs, vms[0], "udp").open()
         assert how == "switch" or "last written by iptables (pid " in str(repairs(stack, start))
     finally:
         stack.run("sh", "-ec", undo)
+
+
+def test_a_download_that_went_on_unseen_by_conntrack_outlives_the_repair(stack, network, theirs):
+    vm = stack.booted(network_id=network, security_groups=[stack.add_group()])
+    stack.until(lambda: are_joined(theirs, vm))
+    download = Flow(vm, theirs)
+    assert download.open()
+    try:
+        stack.run("sh", "-ec", f"{SWITCH}=0")
+        download.answered += 10**7
+        stack.until(lambda: damage.status(stack) and not Flow(theirs, vm).open(), 60, every=0.5)
+
+        stack.until(download.passes_back, 30)
+    finally:
+        stack.run("sh", "-ec", f"{SWITCH}=1")
+        vm.unplug()
 
 
 def test_a_reload_of_rules_from_before_a_vm_was_made(stack, network, vms, theirs):
