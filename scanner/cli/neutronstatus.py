@@ -78,7 +78,8 @@ def _ask_all(folder: Path, ports: list[str]) -> tuple[list[Message], list[str]]:
         except ScannerError as error:
             errors.append(str(error))
     if not paths:
-        errors.append(f"no agent has run on l2-scanner with the state_path {printable(folder)}")
+        where = f"with the state_path {printable(folder)}"
+        errors.append(f"no agent has run on l2-scanner {where}, or it is still starting")
     return agents, errors
 
 
@@ -108,7 +109,7 @@ def _for_people(
     rows = [
         (
             first["port_id"],
-            first["tap"] + f" +{len(more)}" * bool(more),
+            first["tap"] + f" and {len(more)} more" * bool(more),
             first["state"],
             first["why"],
         )
@@ -120,7 +121,7 @@ def _for_people(
         yield ""
         yield table(("PORT", "TAP", "STATE", "WHY"), rows[:_MOST_ROWS])
     if len(rows) > _MOST_ROWS or any(len(same) > 1 for same in by_cause.values()):
-        yield "--json lists every port."
+        yield "Name a port to see it alone; --json lists them all."
 
 
 def _host(agent: Message, in_table: set[str]) -> str:
@@ -155,7 +156,8 @@ def _host(agent: Message, in_table: set[str]) -> str:
     if len(differences) > _MOST_DIFFERENCES:
         fields.append(("wrong", f"and {len(differences) - _MOST_DIFFERENCES} more"))
     fields += [
-        ("repaired", f"{_time(r['at'])} {r['what']}") for r in reversed(agent["last_repairs"])
+        ("repaired", f"{_time(r['at'])}, on finding: {r['what']}")
+        for r in reversed(agent["last_repairs"])
     ]
     return _fields(fields)
 

@@ -50,7 +50,8 @@ class Health:
         if not self.is_connected:
             why = "the agent has no connection to RabbitMQ"
         elif now - since > OVERDUE:
-            why = f"the server has not answered for {now - since:.0f} s; it began with {what}"
+            advice = "RabbitMQ is connected, so check neutron-server and its database"
+            why = f"the server has not answered for {now - since:.0f} s ({what}); {advice}"
         elif self._loop.failed_report_state and last == (self._heartbeat_answered_at or 0.0):
             why = "the server did not take the last heartbeat; the agent's log says why"
         return {"why": why, "answered_ago": round(now - last, 1) if last else None}

@@ -97,8 +97,8 @@ class Reporter:
     def _why_unsound(self, report: Row, rows: list[Row]) -> str | None:
         troubled = [row for row in rows if row["is_hosts_fault"]]
         reasons = [
-            report["stuck"] and f"the agent has been stuck {report['stuck']}",
             report["server"]["why"],
+            report["stuck"] and f"the agent has been stuck {report['stuck']}",
             *(difference["what"] for difference in report["differences"]),
             *(f"{row['tap']}: {row['why']}" for row in troubled[:1]),
             not self._loop.iter_num and "the agent has not been through all its ports yet",
