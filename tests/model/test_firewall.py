@@ -332,6 +332,17 @@ def test_a_switch_that_is_turned_off_is_set_on_neutrons_bridges_alone(cloud, por
     assert seen == {1}
 
 
+def test_a_switch_that_was_off_before_the_agent_started_is_only_named(cloud):
+    cloud.kernel.switches["iptables"] = 0
+    (port,) = cloud.boot()
+    cloud.run(60)
+
+    assert not cloud.kernel.settings_of(BRIDGE)["nf_call_iptables"]
+    assert "bridge-nf-call-iptables is off" in str(cloud.damage()) and cloud.named() == {
+        port.device
+    }
+
+
 @pytest.mark.parametrize("was_on", [True, False])
 def test_an_operators_bridge_meets_iptables_only_if_it_has_before(cloud, was_on):
     cloud.kernel.switches["iptables"] = int(was_on)

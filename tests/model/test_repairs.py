@@ -351,6 +351,23 @@ def test_an_mtu_that_cannot_be_set_keeps_no_tap_off_its_bridge_and_parks_none(cl
     assert all(cloud.kernel.links[port.device].master for port in ports)
 
 
+def test_a_path_whose_mtu_was_raised_by_hand_keeps_it(cloud, ports):
+    path = ports[0].device, VXLAN, BRIDGE
+    for name in path:
+        cloud.kernel.set(name, mtu=8950)
+    cloud.run(30)
+
+    assert {cloud.kernel.links[name].mtu for name in path} == {8950} and not cloud.damage()
+
+
+def test_the_mtu_of_a_flat_networks_uplink_is_the_operators(cloud):
+    boot_on(cloud, "flat")
+    cloud.kernel.set("eth1", mtu=9000)
+    cloud.run(30)
+
+    assert cloud.kernel.links["eth1"].mtu == 9000 and not cloud.damage()
+
+
 def test_a_vlan_device_follows_its_network_as_far_as_its_parent_allows(cloud):
     boot_on(cloud, "vlan")
     links = "bond0", "bond0.7", "brqvlan"

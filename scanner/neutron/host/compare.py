@@ -44,7 +44,7 @@ _LEAST_IPV6_MTU = 1280
 _LIMIT_QDISCS = {"root": "tbf", "ingress": "ingress"}
 # Where an ACCEPT above Neutron's jumps would take a guest past its zone, filters or anti-spoofing.
 _GUARDED = {"raw": ["PREROUTING"], "filter": ["FORWARD"], (EBTABLES, "nat"): ["PREROUTING"]}
-_BY_NEUTRON = "Neutron wires it anew when one of its ports is updated"
+_BY_NEUTRON = "to have Neutron take it back, disable and enable a port of that network"
 
 
 def in_links(
@@ -121,7 +121,7 @@ class _Network:
             else:
                 continue
             advice = f"unless it was isolated on purpose, run: ip link set {name} {command}"
-            yield Difference(tap, f"its tap {name} {what}", [tap], (), advice)
+            yield Difference(tap, f"the tap {name} {what}", [tap], (), advice)
 
     def _in_parent(self) -> Difference | None:
         """2: these are only named."""
@@ -161,7 +161,7 @@ class _Network:
         if not uplink or self._master_of(uplink) != self.name:
             if self.wanted.kind == "flat" and not uplink:
                 return None  # it is named as the parent
-            what = f"{name} is not on {self.name}, and is left so as it {why}"
+            what = f"{name} {why}, so it is not put back on {self.name}"
             return Difference(subject, what, self.taps, (), _BY_NEUTRON)
         # 1: an address does not work on a bridge's port, and without us it would be on none.
         addresses = self.host.addresses
@@ -170,7 +170,7 @@ class _Network:
             what = f"{name} has got an address or a route since it was put back on its bridge"
             return Difference(subject, what, self.taps, [Action(Verb.DETACH, name)])
         if not uplink.up and self.wanted.kind != "flat":
-            what = f"{name} is down, and is left so as it {why}"
+            what = f"{name} is down, and it {why}"
             return Difference(subject, what, self.taps, (), "set it up")
         return None
 
@@ -190,10 +190,11 @@ class _Network:
 
     def _filtering(self, bridge: Bridge) -> list[Action]:
         """The host's own switch is the operator's, so only the bridge's is set."""
-        off = self.wanted.programs - bridge.programs
+        # 2: on a host that never filtered, running connections would stall, and it may be meant.
+        off = (self.wanted.programs - bridge.programs) & self.host.programs_ever
         if (
             not self.is_our_bridge
-        ):  # 1: the host's traffic too would meet iptables for the first time
+        ):  # 1: the host's own traffic would meet iptables for the first time
             off &= bridge.programs_ever
         if off and self.host.can_filter_bridges:
             return [Action(Verb.FILTER_BRIDGE, self.name, tuple(sorted(off)))]
@@ -296,11 +297,12 @@ class _Network:
             return None
         mtu = min(wanted.mtu, self._largest_mtu()) if self.parent else wanted.mtu
         wrong = []
+        may_lower = all(self.host.links[tap].mtu <= wanted.mtu for tap in self.taps)  # 2
         if uplink and self.parent and wanted.kind != "flat" and not self._why_uplink_is_theirs():
             # A VLAN device starts with its parent's MTU, and one that is too large does no harm.
-            is_wrong = uplink.mtu < mtu if wanted.kind == "vlan" else uplink.mtu != mtu
-            wrong += [uplink] * is_wrong
-        if bridge and self.is_our_bridge and bridge.mtu != mtu:
+            is_too_large = wanted.kind != "vlan" and uplink.mtu > mtu and may_lower
+            wrong += [uplink] if uplink.mtu < mtu or is_too_large else []
+        if bridge and self.is_our_bridge and (bridge.mtu < mtu or (bridge.mtu > mtu and may_lower)):
             wrong.append(bridge)
         subject = f"the MTU of {self.name}"
         if wrong:
@@ -310,8 +312,10 @@ class _Network:
                 remedy.append(Action(Verb.HIDE_HOST, self.name, ("disable_ipv6",)))  # it forgets
             return Difference(subject, what, self.taps, remedy)
         if self.parent and mtu < wanted.mtu:  # 2
-            what = f"{self.parent.name} leaves room for MTU {mtu}, and the network has {wanted.mtu}"
-            return Difference(subject, what, self.taps, (), "raise the first, or lower the second")
+            name, needed = self.parent.name, self.parent.mtu + wanted.mtu - mtu
+            what = f"the uplink {name} has MTU {self.parent.mtu}, and this network needs {needed}"
+            advice = f"raise it, or lower the network's MTU from {wanted.mtu} to {mtu}"
+            return Difference(subject, what, self.taps, (), advice)
         return None
 
 

@@ -46,6 +46,7 @@ class Links:
         self._lives: dict[str, _Life] = {}
         self._seen_on: dict[str, _Life] = {}  # each link's bridge, until a person takes it off
         self._off_since: dict[str, float] = {}
+        self._programs_ever: set[str] = set()
 
     def filenos(self) -> list[int]:
         return [self.scanner.fileno(), self._kernel.routing.fileno()]
@@ -88,6 +89,7 @@ class Links:
             if link.master and not link.name.startswith(DEVICE_PREFIX):
                 ports[self._names.get(link.master)].add(link.name)
         bridges, tunnels, switches = {}, {}, self._switches()
+        self._programs_ever.update(program for program in switches if switches[program])
         for network in networks:
             bridge, uplink = links.get(network.bridge or ""), links.get(network.uplink or "")
             if bridge and bridge.kind == "bridge":
@@ -110,6 +112,7 @@ class Links:
             last_masters=self._last_masters,
             put_back=self.put_back,
             can_filter_bridges=switches[IPTABLES[0]] is not None,
+            programs_ever=self._programs_ever,
         )
 
     def forget_all_but(self, names: Collection[str | None]) -> None:
@@ -147,6 +150,7 @@ class Links:
                 (hidden if value else exposed).add(setting)
         own_switch = f"/sys/class/net/{name}/bridge/nf_call_"
         programs = {p for p, on in switches.items() if on or (on == 0 and number(own_switch + p))}
+        self._programs_ever |= programs
         life = self._lives.setdefault(name, _Life(Bridge(name)))
         ever, use = {*life.state.programs_ever, *programs}, self._uses.get(name, Use.NONE)
         now = Bridge(name, hidden, exposed, programs, ever, other_ports, use)

@@ -69,6 +69,7 @@ class Observed(NamedTuple):
     last_masters: Mapping[str, str]
     put_back: Set[str]  # the uplinks that a repair has put on their bridges
     can_filter_bridges: bool
+    programs_ever: Set[str]  # those of `IPTABLES` that have seen any bridge's traffic
 
 
 class Jumps(NamedTuple):
