@@ -94,6 +94,7 @@ class ControlServer:
         mode: int = 0o660,
         most_clients: float = math.inf,
         log: Callable[[int, str], None] = LOG.log,
+        check_every: float = _CHECK_SECONDS,
     ) -> None:
         self._path = path
         self._answer = answer
@@ -101,6 +102,7 @@ class ControlServer:
         self._mode = mode
         self._most_clients = most_clients
         self._log = log
+        self._check_every = check_every
         self._threading, self._socket = unpatched("threading"), unpatched("socket")
         self._closing = self._threading.Event()
         self._lock = self._threading.Lock()
@@ -150,7 +152,7 @@ class ControlServer:
             sock.bind(address)
             os.chmod(address, self._mode)
             sock.listen(128)
-            sock.settimeout(_CHECK_SECONDS)
+            sock.settimeout(self._check_every)
             made = os.stat(address)
             undo.pop_all()
         return sock, made
@@ -158,7 +160,7 @@ class ControlServer:
     def _run(self) -> None:
         while not self._closing.is_set():
             if self._listener is None:
-                self._closing.wait(_CHECK_SECONDS)
+                self._closing.wait(self._check_every)
             else:
                 self._accept(self._listener[0])
             self._keep_listening()

@@ -30,6 +30,7 @@ from scanner.neutron.upkeep import Upkeep
 LOG = logging.getLogger(__name__)
 
 _LONGEST_STOP = 5.0
+_STOCK_SCAN_EVERY = 60.0  # seconds; with a stock manager, whatever changes wakes the loop
 _LONGEST_PASS = 0.01  # seconds; then it looks for new work before it starts another batch
 
 
@@ -70,6 +71,9 @@ class Daemon:
             if self._status:
                 self._status.close()
             self._ended.set()
+
+    def wake(self) -> None:
+        self._sleeper.wake()
 
     def stop(self) -> None:
         """End the loop, and give it a moment to take its ports out of BUILD."""
@@ -157,7 +161,9 @@ class Daemon:
     def _scan_into_backlog(self, is_start: bool) -> None:
         loop, previous = self._loop, self._previous
         sync, loop.fullsync = is_start or loop.fullsync, False
-        self._scan_at = self._clock() + loop.polling_interval
+        self._scan_at = self._clock() + (
+            _STOCK_SCAN_EVERY if self._upkeep else loop.polling_interval
+        )
         if sync:
             LOG.info("%s Agent out of sync with plugin!", loop.agent_type)
             self._backlog.retry_all_now()

@@ -80,3 +80,5 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
             LOG.exception("Cannot add the scanner's part to the heartbeat")
         with self.__daemon.health.heartbeat():
             super()._report_state()
+        if self.fullsync:  # the server had taken the agent for dead
+            self.__daemon.wake()

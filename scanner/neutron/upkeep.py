@@ -24,6 +24,7 @@ from scanner.neutron.pipeline.uplinks import Uplinks
 LOG = logging.getLogger(__name__)
 
 _REST_AFTER_A_FAULT = 5.0
+_LONGEST_SLEEP = 6.5  # seconds; nothing wakes the loop for a reconnect or for the polls
 
 
 class Upkeep:
@@ -63,7 +64,8 @@ class Upkeep:
     def due_times(self) -> list[float]:
         if self._clock() < self._rest_until:
             return [self._rest_until]
-        return self.repairs.due_times() + self.catch_up.due_times() + self.jobs.due_times()
+        due = self.repairs.due_times() + self.catch_up.due_times() + self.jobs.due_times()
+        return [*due, self._clock() + _LONGEST_SLEEP]
 
     def hearing(self, rpc: str, arguments: Arguments) -> AbstractContextManager[None]:
         return self.survey.forwarding.hearing(rpc, arguments)

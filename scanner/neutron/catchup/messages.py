@@ -31,7 +31,7 @@ from scanner.neutron.pipeline.table import Step
 
 LOG = logging.getLogger(__name__)
 
-_WAIT = 3.0, 18.0  # seconds; a thousand hosts reconnect together
+_WAIT = 1.0, 14.0  # seconds; a thousand hosts reconnect together
 _RETRIES = RetryPolicy(retry_delay=5.0)
 _RELEASE_EVERY = 2.0
 

@@ -19,7 +19,7 @@ from scanner.neutron.pipeline.jobs import Job, Jobs
 LOG = logging.getLogger(__name__)
 
 # All in seconds.
-_GROUPS_EVERY = 20.0
+_GROUPS_EVERY = 18.0
 _TABLE_TAKES = 5.0  # an entry that the table names meanwhile costs no call
 _RETRY_AFTER = 30.0
 # To show that a host needs no flooding takes reading all of a network's ports, on every host.
@@ -50,7 +50,7 @@ class Polls:
         self._groups_at = clock() + random.uniform(0, _GROUPS_EVERY)
 
     def check(self, jobs: Jobs) -> None:
-        """The loop calls it at least at each `polling_interval`."""
+        """The loop calls it every few seconds at the least."""
         now = self._clock()
         if now >= self._groups_at and jobs.has_room():
             self._groups_at = now + _GROUPS_EVERY

@@ -24,6 +24,7 @@ LOG = logging.getLogger(__name__)
 _LONGEST_WAIT = 0.5  # seconds, for the loop to look at the host. Then the last look must do.
 _REST_FACTOR = 3  # however often it is asked, a quarter of the loop's time goes to that at most
 _MOST_CLIENTS = 16
+_CHECK_EVERY = 10.0  # seconds, that the socket is there
 
 
 class Service:
@@ -41,7 +42,7 @@ class Service:
         self._event = unpatched("threading").Event
 
     def open(self, agent: str) -> None:
-        """If the socket cannot be made, the log says so, and it is tried again each second."""
+        """If the socket cannot be made, the log says so, and it is tried again."""
         from oslo_config import cfg
 
         self.close()
@@ -62,7 +63,9 @@ class Service:
         def log(level: int, text: str) -> None:
             self._lines.append((level, text))  # eventlet's locks do not work on a real thread
 
-        self._server = ControlServer(path, self.answer, claim, 0o600, _MOST_CLIENTS, log)
+        self._server = ControlServer(
+            path, self.answer, claim, 0o600, _MOST_CLIENTS, log, _CHECK_EVERY
+        )
 
     def close(self) -> None:
         """The file stays, to show that an agent has stopped."""
