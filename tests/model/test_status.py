@@ -149,6 +149,16 @@ def test_what_the_cloud_has_asked_for_is_explained_and_leaves_the_host_sound(clo
     assert states == {vms["web"].device: "disabled", stray.device: "unbound"} and not status["why"]
 
 
+def test_a_heartbeat_that_revives_the_agent_wakes_it_for_a_sync(cloud, vms):
+    woken = []
+    cloud.loop._scanner_daemon._sleeper.wake = lambda: woken.append(cloud.loop.fullsync)
+    cloud.heartbeat()
+    cloud.server.report_state = lambda *_: "revived"
+    cloud.heartbeat()
+
+    assert woken == [True]
+
+
 def test_a_loop_that_makes_no_pass_is_stuck(cloud, vms):
     cloud.clock.now += 40
 

@@ -89,6 +89,14 @@ def test_a_burst_of_new_devices_goes_ahead_of_older_updates(backlog, clock):
     assert all(isinstance(work(backlog, 1)[1][0], int) for _ in range(40))
 
 
+def test_work_keeps_its_place_when_more_is_asked_of_its_device(backlog, clock):
+    for device in ("first", "second", "first"):
+        backlog.add_updates([device], [Step.FETCH])
+        clock.now += 1
+
+    assert work(backlog, 1) == (Step.FETCH, ["first"])
+
+
 def test_endless_news_does_not_starve_a_sync(backlog, clock):
     scan(backlog, known=None, added=["old"])
     for number in range(2000):
