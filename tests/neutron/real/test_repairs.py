@@ -100,6 +100,7 @@ def test_an_opened_firewall_is_closed_and_only_forbidden_flows_are_cut(stack, vm
         stack.run("sh", "-ec", undo)
 
 
+@pytest.mark.newest_only
 def test_a_download_that_went_on_unseen_by_conntrack_outlives_the_repair(stack, network, theirs):
     vm = stack.booted(network_id=network, security_groups=[stack.add_group()])
     stack.until(lambda: are_joined(theirs, vm))
@@ -116,6 +117,7 @@ def test_a_download_that_went_on_unseen_by_conntrack_outlives_the_repair(stack, 
         vm.unplug()
 
 
+@pytest.mark.newest_only
 def test_a_reload_of_rules_from_before_a_vm_was_made(stack, network, vms, theirs):
     reload = damage.save(stack)
     vm = stack.booted(network_id=network, security_groups=[group_of(stack, vms[0])])
@@ -129,6 +131,7 @@ def test_a_reload_of_rules_from_before_a_vm_was_made(stack, network, vms, theirs
     stack.host.delete(vm.name)
 
 
+@pytest.mark.newest_only
 def test_a_flush_is_mended_while_the_server_gives_no_answer(stack, network, vms):
     before, late = damage.firewall(stack), stack.port(network_id=network)
     with stack.hanging_call(late, "securitygrouprules"):
@@ -138,6 +141,7 @@ def test_a_flush_is_mended_while_the_server_gives_no_answer(stack, network, vms)
     stack.host.delete(late.name)
 
 
+@pytest.mark.newest_only
 def test_an_operators_block_holds_through_a_repair(stack, vms, theirs):
     block = f"FORWARD -s {theirs.address} -j DROP"
     before = damage.firewall(stack)
@@ -148,6 +152,7 @@ def test_an_operators_block_holds_through_a_repair(stack, vms, theirs):
     stack.run("iptables", "-D", *block.split())
 
 
+@pytest.mark.newest_only
 def test_a_table_that_cannot_be_read_is_not_written(stack, vms):
     def table():
         return stack.run("nft", "--stateless", "list", "table", "ip", "filter")
@@ -164,6 +169,7 @@ def test_a_table_that_cannot_be_read_is_not_written(stack, vms):
     stack.until(lambda: not damage.named(stack), 30)
 
 
+@pytest.mark.newest_only
 def test_a_set_that_was_swapped_for_a_larger_one_is_mended_in_place(stack, vms):
     name, before = f"NIPv4{group_of(stack, vms[0])}"[:29], damage.firewall(stack)
     swap = f"ipset create big hash:net maxelem 999999; ipset swap big {name}; ipset destroy big"
@@ -185,6 +191,7 @@ def test_an_address_that_leaves_an_address_group_is_shut_out(stack, vms, theirs)
     assert Flow(theirs, vms[0]).open()
 
 
+@pytest.mark.newest_only
 def test_a_rule_that_is_revoked_while_the_agent_is_stopped_loses_its_flows(stack, vms, theirs):
     forbidden, allowed = Flow(theirs, vms[0]), Flow(*vms, "icmp")
     assert forbidden.open() and allowed.open()
@@ -343,6 +350,7 @@ def test_a_restart_of_rabbitmq_that_loses_nothing_changes_nothing(stack, network
     stack.host.delete_all([vm.name for vm in others])
 
 
+@pytest.mark.newest_only
 def test_a_vni_stays_with_the_new_network_when_the_old_ones_deletion_is_lost(stack):
     old = stack.booted(network_id=stack.add_network(network_type="vxlan", segmentation_id=VNI + 2))
     with damage.deaf(stack):
@@ -361,6 +369,7 @@ def test_a_vni_stays_with_the_new_network_when_the_old_ones_deletion_is_lost(sta
     stack.host.delete_all([old.name, new.name])
 
 
+@pytest.mark.newest_only
 def test_a_restart_drops_a_dead_ports_entries_and_a_tunnel_whose_address_is_gone(stack, other):
     def entries():
         return {
