@@ -135,3 +135,15 @@ def test_holes_are_closed_first_and_nothing_waits_for_ever(cloud, first, seed):
         cloud.run(chance.choice([0, 0.1, 1, 2]))
         holes[:] = [(since, is_closed) for since, is_closed in holes if not is_closed()]
         assert all(cloud.clock.now - since < hole_lasts for since, _ in holes)
+
+
+def test_a_tap_that_goes_in_a_slow_restart_takes_no_running_ports_rules_with_it(cloud, first):
+    (leaving,) = cloud.boot()
+    cloud.run(5)
+    take(cloud, {GROUPS: 40})
+    cloud.restart()
+    cloud.run(1)
+    cloud.kernel.delete(leaving.device)
+    cloud.run(15)
+
+    assert cloud.allows(first, 22)
