@@ -138,10 +138,10 @@ def test_holes_are_closed_first_and_nothing_waits_for_ever(cloud, first, seed):
 
 
 def test_a_tap_that_goes_in_a_slow_restart_takes_no_running_ports_rules_with_it(cloud, first):
-    (leaving,) = cloud.boot()
-    cloud.run(5)
     take(cloud, {GROUPS: 40})
     cloud.restart()
+    cloud.run(1)
+    (leaving,) = cloud.boot()
     cloud.run(1)
     cloud.kernel.delete(leaving.device)
     cloud.run(15)
