@@ -160,3 +160,9 @@ def test_a_second_agent_is_kept_out_though_one_file_is_deleted(path, deleted):
 
         with pytest.raises(ScannerError, match="another agent is running"):
             Store(path, "boot")
+
+
+def test_a_commit_waits_for_the_disk(tmp_path):
+    full = 2
+    with contextlib.closing(statefile.connect(tmp_path / "state.db")) as db:
+        assert db.execute("PRAGMA synchronous").fetchone() == (full,)

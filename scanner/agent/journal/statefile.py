@@ -160,9 +160,9 @@ def connect(path: Path | None) -> sqlite3.Connection:
     """Open a file that `load` accepted for writing; None is a database in memory."""
     db = sqlite3.connect(path or ":memory:", timeout=0.05, check_same_thread=False)
     try:
-        # A commit is a write() to the log, and only a checkpoint waits for the disk.
         db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = NORMAL")
+        # Or a power cut would let a `seq` be used again, and a sink drop that event as seen.
+        db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA journal_size_limit = 4194304")
         if not db.execute("PRAGMA user_version").fetchone()[0]:
             db.executescript(_SCHEMA)
