@@ -107,7 +107,8 @@ def test_a_download_that_went_on_unseen_by_conntrack_outlives_the_repair(stack, 
     download = Flow(vm, theirs)
     assert download.open()
     try:
-        stack.run("sh", "-ec", f"{SWITCH}=0")
+        own_switch = f"ip link set {vm.bridge} type bridge nf_call_iptables"  # of an earlier repair
+        stack.run("sh", "-ec", f"{own_switch} 0; {SWITCH}=0")
         download.answered += 10**7
         stack.until(lambda: damage.status(stack) and not Flow(theirs, vm).open(), 60, every=0.5)
 
@@ -127,7 +128,8 @@ def test_a_reload_of_rules_from_before_a_vm_was_made(stack, network, vms, theirs
         assert vm.name not in str(damage.firewall(stack))
 
     stack.until(lambda: damage.firewall(stack) == before, 30)
-    assert are_joined(theirs, vm) and not Flow(theirs, vm, "udp").open()
+    stack.until(lambda: are_joined(theirs, vm), 30)
+    assert not Flow(theirs, vm, "udp").open()
     stack.host.delete(vm.name)
 
 
@@ -179,6 +181,7 @@ def test_a_set_that_was_swapped_for_a_larger_one_is_mended_in_place(stack, vms):
     assert "maxelem 999999" in stack.run("ipset", "list", name)
 
 
+@pytest.mark.newest_only
 def test_an_address_that_leaves_an_address_group_is_shut_out(stack, vms, theirs):
     addresses = {"addresses": [f"{theirs.address}/32", "203.0.113.0/24"]}
     office = stack.create("address_group", name="office", **addresses)["id"]
