@@ -81,7 +81,10 @@ OPENINGS = {
 }
 
 
-@pytest.mark.parametrize("how", OPENINGS)
+@pytest.mark.parametrize(
+    "how",
+    [h if h == "flush all" else pytest.param(h, marks=pytest.mark.newest_only) for h in OPENINGS],
+)
 def test_an_opened_firewall_is_closed_and_only_forbidden_flows_are_cut(stack, vms, theirs, how):
     (harm, undo), start = OPENINGS[how], len(stack.log())
     before, allowed = damage.firewall(stack), Flow(theirs, vms[0])
@@ -116,6 +119,7 @@ def test_a_download_that_went_on_unseen_by_conntrack_outlives_the_repair(stack, 
     finally:
         stack.run("sh", "-ec", f"{SWITCH}=1")
         vm.unplug()
+        stack.until(lambda: vm.name not in str(damage.firewall(stack)), every=0.5)
 
 
 @pytest.mark.newest_only
