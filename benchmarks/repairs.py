@@ -44,7 +44,8 @@ def openings(turns, vm):
     }
     harms["a flush of all tables and sets"] = lambda: damage.flush_all(stack)
     new = stack.booted(network_id=vm.network, security_groups=[group])
-    assert are_joined(peer, new) and not Flow(peer, new, "udp").open()
+    stack.until(lambda: are_joined(peer, new))
+    assert not Flow(peer, new, "udp").open()
     for what, harm in harms.items():
         for _ in range(10):
             turns.rest()
