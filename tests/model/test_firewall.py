@@ -54,6 +54,25 @@ def test_what_sends_no_notice_is_mended_within_fifteen_seconds(
     assert "within 15 s: ebtables, ip6tables, ipsets, iptables" in caplog.text
 
 
+def test_a_reload_that_ends_after_the_repair_is_mended_at_once_each_time(cloud, netfilter):
+    before = set(cloud.kernel.rules())
+    for pause in [0, 8] * 5:
+        netfilter.flush("iptables")
+        cloud.run(0.5)
+        assert set(cloud.kernel.rules()) == before
+        cloud.run(pause)
+
+
+def test_the_tenth_flush_of_rules_and_sets_is_mended_as_soon_as_the_first(cloud, netfilter):
+    before = set(cloud.kernel.rules())
+    for _ in range(10):
+        for what in ("iptables", "ipsets"):
+            netfilter.flush(what)
+        cloud.run(0.5)
+        assert set(cloud.kernel.rules()) == before
+        cloud.run(8)
+
+
 def test_rules_and_the_sets_that_they_need_are_back_together(cloud, netfilter, caplog):
     for what in ("iptables", "ipsets"):
         netfilter.flush(what)
@@ -376,7 +395,7 @@ def test_a_program_that_keeps_undoing_ours_is_named_and_not_fought_at_full_speed
             netfilter.change("iptables", "filter", f"-I FORWARD {ACCEPT_ALL}", by="felix (pid 3)")
         cloud.run(0.1)
 
-    assert 10 < len(repairs(caplog)) < 16
+    assert 20 < len(repairs(caplog)) < 28  # twice in 5 s
     assert "felix (pid 3); something keeps undoing" in cloud.damage()["iptables"]
 
 

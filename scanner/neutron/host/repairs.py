@@ -34,7 +34,9 @@ _PORTS_SETTLE = 2.0  # for a port that has been fetched to be wired
 _QUIET, _LONGEST_SETTLE = 0.25, 0.6
 _REST_PER_PORT, _LONGEST_REST = 0.01, 1.5  # after a look at tables that were whole
 _REST_FACTOR = 25  # times what a look at links or entries took, if it found nothing to repair
-_LONGEST_HOLE = 5.0  # however often something undoes the repair
+# However often something undoes the repair, a hole is closed twice in this time. A slow reload
+# writes its last table after our first repair.
+_LONGEST_HOLE = 5.0
 _HAS_HELD = 20.0  # then the next damage is new damage
 _TRY_AGAIN = 0.1
 
@@ -49,6 +51,7 @@ class _Attempt(NamedTuple):
     at: float
     difference: Difference  # what was left of it, if it failed
     error: str | None
+    earlier_at: float  # of the attempt before it
 
 
 class Repairs:
@@ -220,7 +223,10 @@ class Repairs:
         if last is None or (last.error and last.difference.remedy != difference.remedy):
             return 0.0  # new damage does not wait behind a repair that fails
         at = self._ledger.failures[difference.subject].retry_at
-        return min(at, last.at + _LONGEST_HOLE) if difference.is_hole and not last.error else at
+        if difference.is_hole and not last.error:
+            return min(at, last.earlier_at + _LONGEST_HOLE)
+        # A script that is still flushing can make a write of the tables fail once.
+        return min(at, last.at + _LONGEST_HOLE) if difference.subject in FIREWALL else at
 
     def _repair(self, area: str, difference: Difference) -> None:
         subject, errors = difference.subject, []
@@ -269,7 +275,8 @@ class Repairs:
             self.counts[area] += 1
             self.latest.append(Repair(time.time(), subject, difference.what))
         self._ledger.fail(subject, difference.what)
-        self._attempts[subject] = _Attempt(self._clock(), left or difference, error)
+        earlier_at = self._attempts[subject].at if subject in self._attempts else 0.0
+        self._attempts[subject] = _Attempt(self._clock(), left or difference, error, earlier_at)
         self._holes.update({subject: difference} if difference.is_hole else {})
 
     def _take_stock(self) -> None:
