@@ -1,6 +1,7 @@
 """Times each kind of repair. The stock agent makes none, so it takes no turn."""
 
 import collections
+import concurrent.futures
 import functools
 import subprocess
 import time
@@ -33,6 +34,22 @@ def waited_for(stack, condition):
     return time.monotonic() - start
 
 
+def time_open(harm, is_open):
+    """From the first packet that passes to the last. A repair may end before a long harm does."""
+    passed = []
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        harming = thread.submit(harm)
+        while True:
+            is_over = harming.done()
+            if is_open():
+                passed.append(time.monotonic())
+            elif is_over:
+                break
+            time.sleep(0.02)
+        harming.result()
+    return passed[-1] - passed[0] if passed else 0
+
+
 def openings(turns, vm):
     """How long a new port passes a forbidden packet, ten times after each harm."""
     stack, seconds = turns.stack, collections.defaultdict(list)
@@ -50,13 +67,8 @@ def openings(turns, vm):
         for _ in range(10):
             turns.rest()
             time.sleep(3)  # or it counts as a program that keeps undoing the repair
-            start = last = time.monotonic()
-            harm()
-            assert Flow(peer, new, "udp").passes()
-            while Flow(peer, new, "udp").passes():
-                last = time.monotonic()
-                time.sleep(0.02)
-            seconds[what].append(last - start)
+            seconds[what].append(time_open(harm, lambda: Flow(peer, new, "udp").passes()))
+        assert any(seconds[what]), f"{what} never opened the port"
     rows = [
         (what, f"{max(values):.2f}", measure.median_and_range(values))
         for what, values in seconds.items()
