@@ -54,7 +54,10 @@ def openings(turns, vm):
     """How long a new port passes a forbidden packet, ten times after each harm."""
     stack, seconds = turns.stack, collections.defaultdict(list)
     (group,) = stack.api("GET", f"ports/{vm.id}")["port"]["security_groups"]
-    peer = stack.booted(network_id=vm.network, port_security_enabled=False)
+    no_members_address = [{"ip_address": "10.0.250.1"}]  # the networks share one range
+    peer = stack.booted(
+        network_id=vm.network, port_security_enabled=False, fixed_ips=no_members_address
+    )
     harms = {
         "a reload of older rules": damage.save(stack),
         "iptables -F": lambda: stack.run("iptables", "-F"),
