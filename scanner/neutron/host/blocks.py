@@ -6,10 +6,9 @@ import ipaddress
 import re
 from collections.abc import Iterator
 
-from scanner.core.ports import DEVICE_PREFIX
 from scanner.neutron.host.chains import DROPS, FOR_ALL, HARMLESS, SHARED_CHAIN, key_of, may_name
 from scanner.neutron.host.spelling import options, target
-from scanner.neutron.host.state import Chains, Guests, Table
+from scanner.neutron.host.state import Chains, Guests, Table, short_id
 
 _LINK_FLAGS = "-i", "-o", "--physdev-in", "--physdev-out"
 
@@ -28,7 +27,7 @@ def find(wanted: Table, found: Chains, guests: Guests) -> Iterator[tuple[str, st
             for place, rule in enumerate(rules)
             if key_of(rule) in known or target(rule).startswith(wanted.prefixes)
         ]
-        its_own = [tap for tap in guests.taps if chain.endswith(tap[len(DEVICE_PREFIX) :][:10])]
+        its_own = [tap for tap in guests.taps if chain.endswith(short_id(tap))]
         for rule in rules[: max(ours, default=0)]:
             if key_of(rule) not in known and _always_drops(rule, found, wanted.prefixes):
                 taps = [tap for tap in its_own or guests.taps if _takes_in(rule, tap, guests)]

@@ -38,6 +38,7 @@ from scanner.neutron.host.state import (
     Table,
     Use,
     Verb,
+    short_id,
 )
 
 _LEAST_IPV6_MTU = 1280
@@ -192,9 +193,8 @@ class _Network:
         """The host's own switch is the operator's, so only the bridge's is set."""
         # 2: on a host that never filtered, running connections would stall, and it may be meant.
         off = (self.wanted.programs - bridge.programs) & self.host.programs_ever
-        if (
-            not self.is_our_bridge
-        ):  # 1: the host's own traffic would meet iptables for the first time
+        # 1: the host's own traffic would meet iptables for the first time.
+        if not self.is_our_bridge:
             off &= bridge.programs_ever
         if off and self.host.can_filter_bridges:
             return [Action(Verb.FILTER_BRIDGE, self.name, tuple(sorted(off)))]
@@ -367,7 +367,7 @@ def in_tables(
 def _affected(faults: list[chains.Fault], taps: list[str], guests: Guests) -> set[str]:
     """A chain's name holds ten characters of a port's id, and a comment lacks the first."""
     start = len(DEVICE_PREFIX)
-    marks = {mark: tap for tap in taps for mark in (tap, tap[start : start + 10], tap[start + 1 :])}
+    marks = {mark: tap for tap in taps for mark in (tap, short_id(tap), tap[start + 1 :])}
     found: set[str] = set()
     for fault in faults:
         in_name = re.search(r"(?:-qos-[io]|-[ios](?!g-)|-(?=tap))(.+)$", fault.chain)

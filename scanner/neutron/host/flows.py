@@ -14,12 +14,11 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from scanner.core.ports import DEVICE_PREFIX
 from scanner.core.text import describe
 from scanner.netlink.netfilter import Connections, Flow
 from scanner.netlink.routing import Routing
 from scanner.neutron.host import spelling
-from scanner.neutron.host.state import IPTABLES, Table
+from scanner.neutron.host.state import IPTABLES, Table, short_id
 from scanner.neutron.interfaces import Firewall
 from scanner.neutron.linuxbridge import root
 from scanner.neutron.pipeline.filters import Doubt
@@ -149,10 +148,10 @@ def guests(
     found_guests = []
     for tap, port in firewall.ports.items():
         if zone := firewall.ipconntrack.get_device_zone(port, create=False):
-            short_id, rules = tap[len(DEVICE_PREFIX) :][:10], None
+            own_id, rules = short_id(tap), None
             if tap in taps and tap in firewall.filtered_ports:
                 rules = {
-                    program: [table.chains.get(table.prefixes[0] + c + short_id, []) for c in "io"]
+                    program: [table.chains.get(table.prefixes[0] + c + own_id, []) for c in "io"]
                     for program, table in filters.items()
                 }
             pairs = [pair["ip_address"] for pair in port.get("allowed_address_pairs") or ()]

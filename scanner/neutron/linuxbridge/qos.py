@@ -20,9 +20,8 @@ def policy_id_of(details: Details) -> str | None:
 class Policies:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._pushed: dict[
-            str, QosPolicy | None
-        ] = {}  # for each policy that is being pulled: its last update
+        # For each policy that is being pulled: its last update.
+        self._pushed: dict[str, QosPolicy | None] = {}
 
     def begin(self) -> None:
         """Take on a new extension."""
