@@ -24,7 +24,7 @@ from scanner.neutron.adapters import Adapter
 from scanner.neutron.interfaces import Arguments, Firewall, Loop, Record
 from scanner.neutron.pipeline import foreign
 from scanner.neutron.pipeline.answers import Answers
-from scanner.neutron.pipeline.jobs import OVERDUE, Call, Job, Jobs
+from scanner.neutron.pipeline.jobs import OVERDUE, Call, Jobs
 from scanner.neutron.pipeline.rollback import roll_back_failed_updates
 from scanner.neutron.pipeline.writer import FirewallWriter
 
@@ -134,12 +134,11 @@ class Filters:
                 LOG.info("Preparing filters for devices %s", asked - known)
             if asked & known:
                 LOG.info("Refresh firewall rules")
-            with self._update() as answers:
-                yield from self._ask(answers, list(asked))
+            with self._update() as update:
+                answers = yield from self._ask(update, list(asked))
                 writer.try_refused_rules(answers)
-                devices = (
-                    devices | self.with_inherited_rules
-                )  # a later update may have set those by now
+                # A later update may have set those by now.
+                devices = devices | self.with_inherited_rules
                 with self._resting_afterwards():
                     writer.apply(answers, devices, are_back)
         self.with_inherited_rules = set()
@@ -164,8 +163,9 @@ class Filters:
         LOG.info("Refresh firewall rules")
         ports = self._loop.sg_agent.firewall.ports
         sorts = {device: _groups(ports[device]) for device in devices if device in ports}
-        with self._update() as answers:
-            yield from self._ask(answers, list({sort: d for d, sort in sorts.items()}.values()))
+        one_of_each = list({sort: device for device, sort in sorts.items()}.values())
+        with self._update() as update:
+            answers = yield from self._ask(update, one_of_each)
             writer.try_refused_rules(answers)
             # Without repairs, only an apply takes Neutron's jumps back above another program's.
             if self._loop._scanner_repairs and writer.leaves_iptables_alone(answers):
@@ -219,24 +219,24 @@ class Filters:
             self._rest_until = self._clock() + min(self._clock() - began, _LONGEST_REST)
 
     @contextlib.contextmanager
-    def _update(self) -> Iterator[Answers]:
+    def _update(self) -> Iterator[_Update]:
         update = _Update(self._clock() + OVERDUE)
         self._updates.append(update)
         try:
             # Calls that are made on the loop's thread hold up the ports as an apply does.
             with contextlib.nullcontext() if self._jobs.most else self._resting_afterwards():
-                yield (answers := update.answers)
+                yield update
+            answers = update.answers
             # Neutron notes a group's change only for the ports that the firewall has by then.
             if update.changed_meanwhile & {*answers.rules, *answers.members}:
                 self._loop.sg_agent.devices_to_refilter |= set(answers.ports)
         finally:
             self._updates.remove(update)
 
-    def _ask(self, answers: Answers, devices: list[str]) -> Job:
+    def _ask(self, update: _Update, devices: list[str]) -> Generator[Call, Any, Answers]:
         from oslo_config import cfg
 
         loop, most = self._loop, getattr(cfg.CONF, "rpc_resources_processing_step", 20)
-        (update,) = (each for each in self._updates if each.answers is answers)
         for start in range(0, len(devices), most):
             if self.with_inherited_rules:  # another update would have to ask about all of those too
                 update.blocks_until = self._clock() + OVERDUE
@@ -245,6 +245,7 @@ class Filters:
             info = yield Call(f"asking for the security groups of [{listing(part)}]", call)
             for each in self._updates:
                 each.answers.take(number, info, is_own=each is update)
+        return update.answers
 
 
 def _groups(port: Record) -> tuple[frozenset[str], ...]:
