@@ -143,6 +143,36 @@ class TestAntiSpoofing:
         assert list(life(ours, PORTS)) == wanted and len(wanted[0]) > 50
         assert len(programs.run) == 1 + 2 * len(wanted)  # the first asks for the version
 
+    def test_new_ports_get_the_stock_rules_without_a_listing(self, stock, ours, programs):
+        new = [port("tap0"), port("tap1", allowed_address_pairs=pairs(2))]
+        set_up(stock, new)
+        wanted = rules()
+        stock.delete_arp_spoofing_protection(["tap0", "tap1"])
+        ours.delete_unreferenced_arp_protection([])
+        programs.run.clear()
+
+        assert ours.try_to_protect_all(new) and rules() == wanted
+        assert [command[0] for command, _ in programs.run] == [RESTORE]
+
+    @pytest.mark.parametrize("kind", [{}, {"port_security_enabled": False}])
+    def test_a_port_that_only_seems_new_keeps_none_of_its_old_rules(self, stock, ours, kind):
+        def rules_after_an_old_port(manager):
+            set_up(stock, [port("tap1", allowed_address_pairs=pairs(2))])
+            assert not set_up(manager, [port("tap0"), port("tap1", **kind)])
+            found = rules()
+            stock.delete_arp_spoofing_protection(["tap0", "tap1"])
+            return found
+
+        assert rules_after_an_old_port(ours) == rules_after_an_old_port(stock)
+
+    def test_ports_that_ran_at_the_start_cost_no_failed_transaction(self, stock, ours, programs):
+        running = [port("tap0"), port("tap1")]
+        set_up(stock, running)
+        ours.delete_unreferenced_arp_protection(["tap0", "tap1"])
+        programs.run.clear()
+
+        assert ours.try_to_protect_all(running) and len(programs.run) == 2
+
     def test_without_transactions_rules_that_are_right_are_not_written_again(
         self, stock, ours, programs
     ):

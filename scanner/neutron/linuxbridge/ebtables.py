@@ -23,7 +23,8 @@ LOG = logging.getLogger(__name__)
 _PLAIN_ARGUMENT = re.compile(r"[A-Za-z0-9_.,:/-]{1,1000}")
 _OLDEST_TESTED = 1, 8, 7
 _ALL_LINES = ""  # in a device's place
-PREFIXES = "neutronMAC-", "neutronARP-"  # of a tap's two chains
+_MAC_PREFIX = "neutronMAC-"
+PREFIXES = _MAC_PREFIX, "neutronARP-"  # of a tap's two chains
 
 Change = Callable[[], object]  # calls `arp_protect`, and can safely be called again
 
@@ -46,10 +47,10 @@ class Ebtables:
             self._is_failing = True
             _warn(f"ebtables-nft-restore fails: {_cause(refusal)}")
 
-    def try_at_once(self, changes: Mapping[str, Change]) -> bool:
+    def try_at_once(self, changes: Mapping[str, Change], seem_new: bool) -> bool:
         """Make each device's change in one transaction, or change nothing and return False."""
         try:
-            return self._transaction(changes)
+            return (seem_new and self._try_without_listing(changes)) or self._transaction(changes)
         except Exception as error:
             LOG.debug("Cannot set anti-spoofing in one transaction: %s", _cause(error))
             return False
@@ -66,6 +67,20 @@ class Ebtables:
     def _transaction(self, changes: Mapping[str, Change]) -> bool:
         """Return False if they cannot be put in a transaction, and raise if that fails."""
         return self.can_transact() and self._restore(_collect(changes))
+
+    def _try_without_listing(self, changes: Mapping[str, Change]) -> bool:
+        """A listing takes 0.16 s at 1,000 ports, and says nothing of a device that has no chain.
+
+        If one has a chain after all, making that chain fails, and with it the transaction.
+        """
+        commands = _collect(changes, is_table_empty=True)
+        made = {chain for verb, chain, *_ in commands if verb == "-N"}
+        if not made.issuperset(_MAC_PREFIX + device for device in changes):
+            return False  # one is to lose its rules
+        try:
+            return self.can_transact() and self._restore(commands)
+        except RuntimeError:
+            return False
 
     def can_transact(self) -> bool:
         if self._is_usable is None:

@@ -20,6 +20,8 @@ else:
 class LinuxBridgeMixin(_Base):  # type: ignore[misc]
     """Goes before `ScannerManagerMixin` and the stock manager."""
 
+    __found_running: frozenset[str] = frozenset()  # at the start, so they may have rules
+
     @functools.cached_property
     def protected(self) -> dict[str, Details]:
         """By device, the details from which its anti-spoofing was last set."""
@@ -40,7 +42,8 @@ class LinuxBridgeMixin(_Base):  # type: ignore[misc]
         """Set several devices' anti-spoofing in one go, or change nothing and return False."""
         stock = super().setup_arp_spoofing_protection
         changes = {port["device"]: functools.partial(stock, port["device"], port) for port in ports}
-        is_set = self.ebtables.try_at_once(changes)
+        seem_new = not any(d in self.protected or d in self.__found_running for d in changes)
+        is_set = self.ebtables.try_at_once(changes, seem_new)
         self.protected.update({port["device"]: port for port in ports if is_set})
         return is_set
 
@@ -57,6 +60,7 @@ class LinuxBridgeMixin(_Base):  # type: ignore[misc]
 
     def delete_unreferenced_arp_protection(self, current_devices: Collection[str]) -> None:
         stock = super().delete_unreferenced_arp_protection
+        self.__found_running = frozenset(current_devices)
         self.ebtables.apply(lambda: stock(current_devices))
 
     def ensure_port_admin_state(self, tap_name: str, admin_state_up: bool) -> None:
