@@ -99,8 +99,7 @@ class Upkeep:
         self._polls.check(self.jobs)
         with self._activity.doing("looking for damage"):
             self.survey.links.read()
-            for device in self.survey.links.lost():
-                self._links.forgive_drift(device)
+            self._links.forgive_drifts(self.survey.links.has_lost_its_bridge)
             self.repairs.check()
         if self._uplinks.has_one_come(self.survey.links.scanner.links_now(self._uplinks.names)):
             self._backlog.note_uplink()

@@ -78,9 +78,9 @@ class Links:
         undecided = (at for name, at in self._off_since.items() if not self._seen_on[name].is_over)
         return [since + _TAKEN_OFF_AFTER for since in undecided]
 
-    def lost(self) -> dict[str, Bridge]:
-        """By link, return the bridge that was deleted from under it."""
-        return {name: life.state for name, life in self._seen_on.items() if life.is_over}
+    def has_lost_its_bridge(self, name: str) -> bool:
+        """Tell whether a link's bridge was deleted from under it."""
+        return name in self._seen_on and self._seen_on[name].is_over
 
     def observe(self, networks: Collection[Network]) -> Observed:
         self.read()
@@ -108,7 +108,7 @@ class Links:
             tunnels=tunnels,
             addresses=self._addresses,
             uses=self._uses,
-            lost=self.lost(),
+            lost={name: life.state for name, life in self._seen_on.items() if life.is_over},
             last_masters=self._last_masters,
             put_back=self.put_back,
             can_filter_bridges=switches[IPTABLES[0]] is not None,

@@ -33,7 +33,7 @@ _PORTS_SETTLE = 2.0  # for a port that has been fetched to be wired
 # A script that flushes the tables and then deletes their chains would fail if we came between.
 _QUIET, _LONGEST_SETTLE = 0.25, 0.6
 _REST_PER_PORT, _LONGEST_REST = 0.01, 1.5  # after a look at tables that were whole
-_REST_FACTOR = 25  # times what a look at links or entries took, if it found nothing to repair
+_REST_FACTOR = 50  # times what a look at links or entries took, if it found nothing to repair
 # However often something undoes the repair, a hole is closed twice in this time. A slow reload
 # writes its last table after our first repair.
 _LONGEST_HOLE = 5.0

@@ -87,20 +87,16 @@ class Survey:
             found = self._in_sets()
         elif area == LIMITS:
             found = list(self._in_limits(taps))
+        elif area == LINKS:
+            found = compare.in_links(*self.observe(taps), self._open_taps())
         else:
-            networks, host = self.observe(taps)
-            if area == LINKS:
-                found = compare.in_links(networks, host, self._open_taps())
-            else:
-                found = list(self._in_entries(networks, host))
+            found = list(self._in_entries(taps))
         if taps is None:
             self.found[area] = found
         return found
 
     def observe(self, taps: Collection[str] | None) -> tuple[list[Network], Observed]:
-        networks = self.wanted.networks(self._filters.firewall)
-        if taps is not None:
-            networks = [network for network in networks if not network.taps.keys().isdisjoint(taps)]
+        networks = self._networks_of(taps)
         host = self.links.observe(networks)
         if not self.bridge_manager:
             host = host._replace(links={**host.links, **self._loop.mgr.device_scanner.links_now()})
@@ -141,6 +137,10 @@ class Survey:
         at_once = f"The kernel tells us of changes to {listing(heard)}. " if heard else ""
         LOG.info("%sThese are looked at within 15 s: %s%s", at_once, polled, why)
 
+    def _networks_of(self, taps: Collection[str] | None) -> list[Network]:
+        networks = self.wanted.networks(self._filters.firewall)
+        return [each for each in networks if taps is None or not each.taps.keys().isdisjoint(taps)]
+
     def _open_taps(self) -> set[str]:
         holes = (found for area in FIREWALL for found in self.found.get(area, ()) if found.is_hole)
         return {tap for hole in holes for tap in hole.taps}
@@ -171,10 +171,11 @@ class Survey:
         self._sound_sets = None if found else (text, members)
         return found
 
-    def _in_entries(self, networks: list[Network], host: Observed) -> Iterator[Difference]:
+    def _in_entries(self, taps: Collection[str] | None) -> Iterator[Difference]:
         if not self._steps.l2population.is_on:
             return
-        for network in networks:
+        host = self.links.observe(())  # no bridge's settings matter here
+        for network in self._networks_of(taps):
             if compare.is_tunnel_wired(network, host):
                 entries = self.forwarding.of(network.id)
                 found = self._entries_of(network.uplink or "")

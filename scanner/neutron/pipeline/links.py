@@ -135,9 +135,10 @@ class LinkWatch:
         self._active.pop(device, None)
         self._drifts.pop(device, None)
 
-    def forgive_drift(self, device: str) -> None:
-        """It lost its bridge because that went, which is repaired and logged elsewhere."""
-        self._drifts.pop(device, None)
+    def forgive_drifts(self, has_lost_its_bridge: Callable[[str], bool]) -> None:
+        """A bridge that has gone is repaired and logged elsewhere."""
+        for device in filter(has_lost_its_bridge, self._drifts.copy()):
+            self._drifts.pop(device, None)
 
     def _set_down_again(self, device: str, link: Link) -> None:
         """libvirt sets a tap up as its last step, which may come after we set it down."""
