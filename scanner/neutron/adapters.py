@@ -7,7 +7,7 @@ from collections.abc import Collection
 from scanner.devices import LoopScanner
 from scanner.neutron.host import spoofing
 from scanner.neutron.interfaces import BridgeManager, Details, Firewall, Loop
-from scanner.neutron.linuxbridge import conntrack
+from scanner.neutron.linuxbridge import conntrack, teardown
 from scanner.neutron.linuxbridge.conntrack import NoteFlows
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.manager import ScannerManagerMixin
@@ -44,6 +44,7 @@ class BridgeAdapter(Adapter):
 
     def take_on(self, firewall: Firewall, note_flows: NoteFlows) -> None:
         conntrack.sift_clean_ups(firewall.ipconntrack, note_flows)
+        teardown.remove_chains_in_one_pass(firewall)
 
     def protect(self, ports: Collection[Details]) -> None:
         if ports and not self.bridge_manager.has_transactions():

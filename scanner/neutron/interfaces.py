@@ -67,6 +67,8 @@ class BridgeManager(StockManager, Protocol):
 
 
 class IptablesRule(Protocol):
+    chain: str
+    rule: str
     top: bool
 
 
@@ -74,6 +76,7 @@ class IptablesTable(Protocol):
     wrap_name: str
     rules: list[IptablesRule]
     chains: set[str]
+    remove_chain: Callable[[str], None]
 
 
 class Iptables(Protocol):
@@ -113,6 +116,7 @@ class Firewall(Protocol):
     sg_rules: dict[str, list[Rule]]
     sg_members: dict[str, Members]
     defer_apply: Callable[[], AbstractContextManager[None]]
+    _remove_chains_apply: Callable[[Mapping[str, Record], Mapping[str, Record]], None]
 
     def filter_defer_apply_on(self) -> None: ...
     def filter_defer_apply_off(self) -> None: ...

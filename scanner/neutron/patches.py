@@ -13,6 +13,7 @@ It changes, for as long as the process lives:
 - `_process` of the firewall's conntrack manager, in `conntrack`, to sift what it queues.
 - `_apply` of the firewall's iptables manager, in `applies`, to see what it had to put right.
 - The firewall's `defer_apply`, in `rollback`, so that a failed update leaves its memory as it was.
+- Its `_remove_chains_apply`, and in that call its tables' `remove_chain`, in `teardown`, for speed.
 - The QoS extension's `_process_update_policy`, to hear of a policy that we are pulling, and its
   driver's `iptables_manager`, in `qos` and `marks`.
 - In `launch`: `service` in the agent's module, to get at the loop before it starts; and
