@@ -72,6 +72,25 @@ def restart(turns, vms):
     listener.hears(1)
 
 
+def full_host(turns, vms):
+    for agent in turns:
+        plugged_times(turns.stack, vms, lambda agent=agent: turns.start(agent))
+        turns.note(agent, {"one tap on the full host, s": one_more(turns, vms[-1])})
+
+
+def one_more(turns, vm, times=4):
+    """Return the median time to plug a tap that has been away long enough to lose its filters."""
+    stack, seconds = turns.stack, []
+    for number in range(times):
+        vm.unplug()
+        stack.until(lambda: vm.name not in stack.run("ebtables-save"), 300, every=1)
+        turns.rest()
+        time.sleep(2 * number / times)  # each phase of the poll
+        seconds += plugged_times(stack, [vm], vm.boot)
+        turns.rest()
+    return statistics.median(seconds)
+
+
 def idle(turns, vms):
     for agent in turns:
         plugged_times(turns.stack, vms, lambda agent=agent: turns.start(agent))
@@ -175,7 +194,7 @@ def removal(stack, vms):
     return seconds
 
 
-WITH_RUNNING_VMS = restart, idle, firewall, repair
+WITH_RUNNING_VMS = restart, full_host, idle, firewall, repair
 ROWS = tap, burst, *WITH_RUNNING_VMS, catch_up
 
 

@@ -11,7 +11,7 @@ import threading
 import time
 
 from benchmarks import measure
-from benchmarks.neutron import plugged_times, removal, server_cpu
+from benchmarks.neutron import one_more, plugged_times, removal, server_cpu
 from benchmarks.turns import taking_turns
 from tests.neutron import damage
 from tests.neutron.real.conftest import slow_policy
@@ -29,6 +29,7 @@ def burst(turns, vms):
     figures = {"a tenth: " + what: n for what, n in plug_all(turns, "ours", tenth).items()}
     removal(stack, tenth)
     figures.update(plug_all(turns, "ours", vms))
+    figures["one tap on the full host, s"] = one_more(turns, vms[-1], times=2)
     figures.update(longest_steps(stack))
     figures["a restart, s"] = plugged_times(stack, vms, lambda: turns.start("ours"))[-1]
     figures.update({f"in it, {what}": n for what, n in longest_steps(stack).items()})
