@@ -453,3 +453,24 @@ def test_a_revoked_rule_has_the_flows_of_address_pairs_checked(cloud, ports):
     cloud.run(2)
 
     assert cloud.kernel.checked_flows == [ports[0].address]
+
+
+def test_slow_looks_take_turns_with_the_ports_and_with_each_other(cloud, netfilter, monkeypatch):
+    daemon, looks, most = cloud.loop._scanner_daemon, [], 0
+    look = daemon._upkeep.survey.look
+
+    def look_slowly(area, taps=None):
+        looks.append(area)
+        cloud.clock.now += 1
+        return look(area, taps)
+
+    monkeypatch.setattr(daemon._upkeep.survey, "look", look_slowly)
+    for _ in range(40):
+        for program in PROGRAMS:
+            netfilter.change(program, "nat", "-I PREROUTING -i theirs -j LOG")
+        cloud.clock.now += 1
+        before = len(looks)
+        daemon.make_pass()
+        most = max(most, len(looks) - before)
+
+    assert most == 1 and {*PROGRAMS, "ipsets", "links", "entries"} <= set(looks)

@@ -39,6 +39,7 @@ _REST_FACTOR = 50  # times what a look at links or entries took, if it found not
 _LONGEST_HOLE = 5.0
 _HAS_HELD = 20.0  # then the next damage is new damage
 _TRY_AGAIN = 0.1
+_LONGEST_LOOKS = 0.5  # then the ports have their turn before the next area
 
 
 class Repair(NamedTuple):
@@ -100,13 +101,14 @@ class Repairs:
         ]
 
     def check(self) -> None:
-        """Look wherever a look is due, and make at most one repair."""
+        """Look where a look is due, the longest due first, and make at most one repair."""
         if firewall := self._filters.firewall:
             applies.watch(firewall.iptables, lambda: self._check_flows(firewall.filtered_ports))
         self._hear()
         now = self._clock()
-        for area in self._polls:
-            if now >= min(self._polls[area], self._woken[area]):
+        look_at = {area: min(at, self._woken[area]) for area, at in self._polls.items()}
+        for area in sorted(look_at, key=look_at.__getitem__):
+            if look_at[area] <= now and self._clock() < now + _LONGEST_LOOKS:
                 self._look_in_turn(area, now)
         if due := self._next_repair(now):
             if due[0] == LINKS and not self._is_firewall_checked:
