@@ -427,3 +427,65 @@ def test_a_tunnel_with_another_udp_port_is_left_and_named(cloud, ports, option):
 
     assert cloud.kernel.links[VXLAN] == before
     assert "udp_dstport 8472 and not 4789" in cloud.damage()[f"the settings of {VXLAN}"]
+
+
+def stall_one_look(cloud, monkeypatch):
+    """As on a host that swaps. The looks that follow rest for a minute."""
+    survey = cloud.loop._scanner_daemon._upkeep.survey
+    look = survey.look
+
+    def look_slowly(area, taps=None):
+        cloud.clock.now += 1.2
+        return look(area, taps)
+
+    with monkeypatch.context() as patches:
+        patches.setattr(survey, "look", look_slowly)
+        cloud.kernel.add("vxlan-theirs", "vxlan")
+        cloud.run(5)
+
+
+@pytest.mark.parametrize("name", [BRIDGE, VXLAN])
+@pytest.mark.parametrize("harm", ["delete", "down"])
+def test_a_broken_link_is_back_within_a_second_though_the_looks_rest(
+    cloud, ports, monkeypatch, name, harm
+):
+    stall_one_look(cloud, monkeypatch)
+    cloud.kernel.delete(name) if harm == "delete" else cloud.kernel.set(name, up=False)
+    cloud.run(1)
+
+    cloud.kernel.delete("vxlan-theirs")
+    cloud.assert_all_is_right()
+
+
+def test_what_a_poll_finds_is_repaired_though_the_looks_rest(cloud, ports, monkeypatch, caplog):
+    stall_one_look(cloud, monkeypatch)
+    cloud.kernel.set("vxlan-theirs", up=True)
+    cloud.kernel.switches["iptables"] = 0
+    cloud.run(14)
+
+    assert repairs(caplog) and not cloud.damage()
+
+
+def test_no_tap_goes_back_after_a_flush_in_the_middle_of_its_bridges_repair(
+    cloud, ports, monkeypatch
+):
+    kernel, are_filtered = cloud.kernel, []
+    set_link = kernel.set
+
+    def flush_after_the_first(name, **fields):
+        set_link(name, **fields)
+        if name.startswith("tap") and fields.get("master"):
+            are_filtered.append(any(name in rule for rule in forward_rules()))
+            if len(are_filtered) == 1:
+                kernel.netfilter.flush("iptables")
+
+    def forward_rules():
+        chains = kernel.netfilter.tables["iptables"].get("filter", {})
+        return [rule for rules in chains.values() for rule in rules]
+
+    monkeypatch.setattr(kernel, "set", flush_after_the_first)
+    kernel.delete(BRIDGE)
+    cloud.run(3)
+
+    assert are_filtered == [True] * len(ports)
+    cloud.assert_all_is_right()

@@ -35,7 +35,9 @@ class Links:
     def __init__(self, kernel: Kernel, netns: Netns | InMemory, clock: Clock) -> None:
         self.scanner = LoopScanner(None, "name", netns, also_report=["carrier"])
         self.put_back: set[str] = set()
-        self.has_changed = self.has_a_tunnel_changed = False  # the caller clears these
+        # The caller clears these three.
+        self.has_changed = self.has_a_tunnel_changed = False
+        self.broken: set[str] = set()  # the links that went, are down, or have left a bridge
         self._kernel = kernel
         self._clock = clock
         self._links: Mapping[str, Link] = {}
@@ -62,6 +64,7 @@ class Links:
             self._names = {link.ifindex: name for name, link in self._links.items()}
             for name in changes.removed | changes.replugged:
                 self._forget(name)
+                self.broken.add(name)
             for link in changes.links.values():
                 self._note(link)
             self.has_changed = True
@@ -142,6 +145,8 @@ class Links:
             self._off_since.pop(name, None)
         elif name in self._seen_on:
             self._off_since.setdefault(name, self._clock())
+        if not link.up or name in self._off_since:
+            self.broken.add(name)
 
     def _read_bridge(self, name: str, other_ports: set[str], switches: _Switches) -> Bridge:
         number, hidden, exposed = self._kernel.number, set[str](), set[str]()

@@ -28,6 +28,7 @@ LOG = logging.getLogger(__name__)
 # All in seconds.
 _LOOK_EVERY = 13.0  # a full host takes up to 2 more to restore
 _SLOW_AREAS = {ENTRIES: 2 * _LOOK_EVERY, LIMITS: 4 * _LOOK_EVERY}
+_LINK_AREAS = LINKS, ENTRIES
 _LINKS_SETTLE = 0.3  # for whatever changes a link to finish
 _PORTS_SETTLE = 2.0  # for a port that has been fetched to be wired
 # A script that flushes the tables and then deletes their chains would fail if we came between.
@@ -84,6 +85,7 @@ class Repairs:
         self._woken = dict.fromkeys(survey.found, math.inf)  # when the look for a change is due
         self._first_notices: dict[str, float] = {}
         self._rests: dict[str, float] = {}
+        self._unseen: set[str] = set()  # the programs with a notice since their last look
         self._port_count = 0
         self._is_firewall_checked = False  # since the links were last looked at
 
@@ -151,23 +153,34 @@ class Repairs:
     def _hear(self, but: str | None = None) -> None:
         now, links = self._clock(), self._survey.links
         for program in self._survey.hear_notices() - {but}:
+            self._unseen.add(program)
             first = self._first_notices.setdefault(program, now)
             at = min(now + _QUIET, first + _LONGEST_SETTLE)
             self._woken[program] = max(at, self._rests.get(program, 0.0))
         links.read()
+        needed = (link for each in self._survey.networks for link in (each.bridge, each.uplink))
+        if links.broken and not links.broken.isdisjoint(needed):
+            self._end_rests()
         if links.has_changed:
             self._wake_after_rest(LINKS, now + _LINKS_SETTLE)
         if links.has_a_tunnel_changed:
             self._wake_after_rest(ENTRIES, now + _LINKS_SETTLE)
         if self._port_count != len(self._steps.ports):  # a restart changes no link
             self._port_count = len(self._steps.ports)
-            for area in (LINKS, ENTRIES):
+            for area in _LINK_AREAS:
                 self._wake_after_rest(area, now + _PORTS_SETTLE)
         links.has_changed = links.has_a_tunnel_changed = False
+        links.broken.clear()
 
     def _wake_after_rest(self, area: str, at: float) -> None:
         """In a burst each port changes a link, and a look takes in every network."""
         self._wake_for(area, max(at, self._rests.get(area, 0.0)))
+
+    def _end_rests(self) -> None:
+        """A rest is only for a host that seems sound."""
+        for area in _LINK_AREAS:
+            if self._rests.pop(area, None) and self._woken[area] < math.inf:
+                self._wake_for(area, self._clock() + _LINKS_SETTLE)
 
     def _wake_for(self, area: str, at: float) -> None:
         if area in self._woken:
@@ -190,14 +203,18 @@ class Repairs:
         if tables and is_woken and not self._survey.found[area]:
             rest = min(_REST_PER_PORT * len(self._steps.ports), _LONGEST_REST)
             self._rests[area] = now + rest
-        elif not tables and is_woken and not any(d.remedy for d in self._survey.found[area]):
-            self._rests[area] = now + _REST_FACTOR * (self._clock() - began)
+        elif area in _LINK_AREAS:
+            if any(d.remedy for each in _LINK_AREAS for d in self._survey.found.get(each, ())):
+                self._end_rests()
+            elif is_woken:
+                self._rests[area] = now + _REST_FACTOR * (self._clock() - began)
 
     def _look_at(self, *areas: str) -> None:
         found = self._survey.found
         for area in (area for area in areas if area in found):
             if (tables := self._survey.tables.get(area)) and not tables.sends_notices:
                 tables.doubt()
+            self._unseen.discard(area)
             try:
                 self._survey.look(area)
             except BusyError:
@@ -263,6 +280,9 @@ class Repairs:
             self._note_attempt(area, difference, left, errors)
 
     def _look_again(self, area: str, difference: Difference) -> Difference | None:
+        if area == LINKS:  # the firewall may have been flushed since the last guest went back
+            self._hear()
+            self._look_at(*self._unseen)
         found = self._survey.look(area, difference.taps)
         return next((each for each in found if each.subject == difference.subject), None)
 
