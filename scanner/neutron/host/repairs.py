@@ -158,8 +158,7 @@ class Repairs:
             at = min(now + _QUIET, first + _LONGEST_SETTLE)
             self._woken[program] = max(at, self._rests.get(program, 0.0))
         links.read()
-        needed = (link for each in self._survey.networks for link in (each.bridge, each.uplink))
-        if links.broken and not links.broken.isdisjoint(needed):
+        if not links.broken.isdisjoint(self._survey.needed_links):
             self._end_rests()
         if links.has_changed:
             self._wake_after_rest(LINKS, now + _LINKS_SETTLE)

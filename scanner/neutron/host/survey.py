@@ -51,6 +51,7 @@ class Survey:
             area: [] for area in (AREAS if bridge_manager else [LINKS])
         }
         self.networks: list[Network] = []
+        self.needed_links: set[str | None] = set()  # the bridges and uplinks of `networks`
         self.host: Observed | None = None
         self.kernel = kernel.Kernel()
         self.links = Links(self.kernel, loop.mgr.scanner_netns, clock)
@@ -102,7 +103,8 @@ class Survey:
             host = host._replace(links={**host.links, **self._loop.mgr.device_scanner.links_now()})
         if taps is None:
             self.networks, self.host = networks, host
-            self.links.forget_all_but([link for n in networks for link in (n.bridge, n.uplink)])
+            self.needed_links = {link for n in networks for link in (n.bridge, n.uplink)}
+            self.links.forget_all_but(self.needed_links)
         return networks, host
 
     def lock(self, area: str) -> contextlib.AbstractContextManager[Any]:

@@ -17,10 +17,8 @@ _TARGET = re.compile(r"-j (\S+)")
 
 
 def remove_chains_in_one_pass(firewall: Firewall) -> None:
-    stock, families = (
-        firewall._remove_chains_apply,
-        (firewall.iptables.ipv4, firewall.iptables.ipv6),
-    )
+    stock = firewall._remove_chains_apply
+    families = firewall.iptables.ipv4, firewall.iptables.ipv6
 
     def remove(filtered: Mapping[str, Record], unfiltered: Mapping[str, Record]) -> None:
         with contextlib.ExitStack() as tables:
