@@ -18,7 +18,7 @@ from tests.neutron.stack import L2POPULATION, running
 LEVELS = [
     *("amqp=WARN", "stevedore=WARN"),
     "neutron.api.rpc.handlers.securitygroups_rpc=DEBUG",
-    "scanner.neutron.pipeline.activity=DEBUG",
+    "scanner.neutron.common.activity=DEBUG",
 ]
 AGENT_SETTINGS = f"[DEFAULT]\ndefault_log_levels = {','.join(LEVELS)}\n"
 

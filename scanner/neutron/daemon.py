@@ -13,12 +13,12 @@ from scanner.core.diff import DeviceInfo, diff_devices
 from scanner.core.ports import device_of
 from scanner.core.retry import Clock, RetryPolicy
 from scanner.neutron import heartbeat
-from scanner.neutron.adapters import adapter_for
-from scanner.neutron.interfaces import Arguments, Loop, Scan, StockLoop
-from scanner.neutron.pipeline.activity import Activity
+from scanner.neutron.common.activity import Activity
+from scanner.neutron.common.interfaces import Arguments, Loop, Scan, StockLoop
+from scanner.neutron.common.jobs import Jobs
+from scanner.neutron.pipeline.adapters import adapter_for
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
-from scanner.neutron.pipeline.jobs import Jobs
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.sleeper import Sleeper, around_each_rpc
 from scanner.neutron.pipeline.steps import is_deactivation_here

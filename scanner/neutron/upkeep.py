@@ -10,14 +10,14 @@ from scanner.core.retry import Clock
 from scanner.neutron.catchup.messages import CatchUp
 from scanner.neutron.catchup.polls import Polls
 from scanner.neutron.catchup.rabbitmq import Reconnects
+from scanner.neutron.common.activity import Activity
+from scanner.neutron.common.interfaces import Arguments, BridgeManager, StockLoop
+from scanner.neutron.common.jobs import Jobs
 from scanner.neutron.host.repairs import Repairs
 from scanner.neutron.host.state import Difference
 from scanner.neutron.host.survey import ENTRIES, Survey
-from scanner.neutron.interfaces import Arguments, BridgeManager, StockLoop
-from scanner.neutron.pipeline.activity import Activity
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
-from scanner.neutron.pipeline.jobs import Jobs
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.uplinks import Uplinks
 

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 
-from scanner.neutron.pipeline import jobs
+from scanner.neutron.common import jobs
 
 
 class Calls:

@@ -14,8 +14,7 @@ from oslo_config import cfg
 from scanner.netlink.queries import Tunnel
 from scanner.neutron import ScannerLoopMixin, ScannerManagerMixin
 from scanner.neutron.catchup.reader import Reader
-from scanner.neutron.host import flows
-from scanner.neutron.linuxbridge import conntrack
+from scanner.neutron.firewall import conntrack, flows
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.status.service import Service
 from tests.model.agent import make_loop

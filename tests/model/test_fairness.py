@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from scanner.neutron.pipeline.jobs import OVERDUE
+from scanner.neutron.common.jobs import OVERDUE
 
 SEEDS = range(200 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 8)
 GROUPS, REPORT = "security groups", "reporting the status"

@@ -12,8 +12,8 @@ import pytest
 from neutron.privileged.agent.linux import utils
 
 from scanner.neutron import ScannerManagerMixin
-from scanner.neutron.adapters import adapter_for
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
+from scanner.neutron.pipeline.adapters import adapter_for
 from tests.helpers import until
 from tests.neutron.frames import Wire, arp_request, guest
 from tests.neutron.stack import KINDS

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 from neutron.agent.linux import ip_conntrack
 
-from scanner.neutron.linuxbridge import conntrack
+from scanner.neutron.firewall import conntrack
 from tests.helpers import PATIENCE
 from tests.neutron.stack import KINDS
 from tests.neutron.test_anti_spoofing import programs

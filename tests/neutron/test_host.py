@@ -14,13 +14,14 @@ from oslo_config import cfg
 from scanner.netlink.netfilter import Notice
 from scanner.netlink.queries import Entry, Queries, Tunnel
 from scanner.netlink.routing import Routing
-from scanner.neutron.host import compare, flows, kernel
+from scanner.neutron.common import root
+from scanner.neutron.firewall import flows
+from scanner.neutron.firewall.filters import Doubt
+from scanner.neutron.host import compare, kernel
 from scanner.neutron.host.remedies import Remedies
 from scanner.neutron.host.state import IPTABLES, Guests
 from scanner.neutron.host.tables import Tables
 from scanner.neutron.host.wanted import Wanted, sets
-from scanner.neutron.linuxbridge import root
-from scanner.neutron.pipeline.filters import Doubt
 from tests.neutron.stack import KINDS
 from tests.neutron.test_anti_spoofing import PORTS, ours, port, programs
 

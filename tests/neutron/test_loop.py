@@ -14,7 +14,8 @@ from oslo_config import cfg
 
 from scanner.core.retry import RetryPolicy
 from scanner.neutron import ScannerManagerMixin, daemon
-from scanner.neutron.pipeline import backlog, faults, filters
+from scanner.neutron.firewall import filters
+from scanner.neutron.pipeline import backlog, faults
 from tests.helpers import PATIENCE, until
 from tests.neutron.world import World
 

@@ -8,7 +8,7 @@ from neutron.agent.linux import ip_conntrack, iptables_firewall, iptables_manage
 from neutron.conf.agent import common, securitygroups_rpc
 from oslo_config import cfg
 
-from scanner.neutron.linuxbridge.teardown import remove_chains_in_one_pass
+from scanner.neutron.firewall.teardown import remove_chains_in_one_pass
 
 pytestmark = pytest.mark.each_release
 

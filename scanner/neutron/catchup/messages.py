@@ -20,12 +20,12 @@ from scanner.core.retry import Clock, RetryPolicy
 from scanner.core.text import describe, listing
 from scanner.neutron.catchup import trunks
 from scanner.neutron.catchup.reader import Reader, is_bound_here
+from scanner.neutron.common.interfaces import Details, StockLoop
+from scanner.neutron.common.jobs import Call, Job, Jobs
+from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.host import compare
 from scanner.neutron.host.survey import Survey
-from scanner.neutron.interfaces import Details, StockLoop
 from scanner.neutron.pipeline.backlog import Backlog
-from scanner.neutron.pipeline.filters import Filters
-from scanner.neutron.pipeline.jobs import Call, Job, Jobs
 from scanner.neutron.pipeline.steps import Port, Steps, this_host
 from scanner.neutron.pipeline.table import Step
 

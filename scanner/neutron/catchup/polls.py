@@ -9,12 +9,12 @@ from collections.abc import Callable
 from scanner.core.retry import Clock
 from scanner.core.text import describe
 from scanner.neutron.catchup.reader import Reader, is_bound_here
-from scanner.neutron.host.spelling import member
-from scanner.neutron.interfaces import Loop
+from scanner.neutron.common.interfaces import Loop
+from scanner.neutron.common.jobs import Job, Jobs
+from scanner.neutron.firewall.filters import ADDRESS_GROUPS, Filters
+from scanner.neutron.firewall.spelling import member
 from scanner.neutron.linuxbridge.forwarding import FarPort, Forwarding, NetworkEntries, find_dead
 from scanner.neutron.linuxbridge.l2population import FLOODING_MAC
-from scanner.neutron.pipeline.filters import ADDRESS_GROUPS, Filters
-from scanner.neutron.pipeline.jobs import Job, Jobs
 
 LOG = logging.getLogger(__name__)
 

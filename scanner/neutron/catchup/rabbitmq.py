@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from scanner.neutron.interfaces import Loop
+from scanner.neutron.common.interfaces import Loop
 
 
 class _Connection(NamedTuple):

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Collection, Generator
 from typing import Any
 
-from scanner.neutron.interfaces import Loop
-from scanner.neutron.pipeline.jobs import Call
+from scanner.neutron.common.interfaces import Loop
+from scanner.neutron.common.jobs import Call
 from scanner.neutron.pipeline.steps import this_host
 
 _AT_A_TIME = 50

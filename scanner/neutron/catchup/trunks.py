@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from scanner.neutron.catchup.reader import Reader
-from scanner.neutron.pipeline.jobs import Call, Job
+from scanner.neutron.common.jobs import Call, Job
 
 _TRUNK = "Trunk"
 

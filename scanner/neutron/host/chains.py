@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from scanner.neutron.host.spelling import Options, is_same, options, target
+from scanner.neutron.firewall.spelling import Options, is_same, options, target
 from scanner.neutron.host.state import Chains, Guests, Jumps, Table
 
 SHARED_CHAIN = "neutron-filter-top"

@@ -14,9 +14,9 @@ from scanner.core.text import describe
 from scanner.netlink import netfilter
 from scanner.netlink.queries import Queries
 from scanner.netlink.routing import Routing
-from scanner.neutron.host import spelling
+from scanner.neutron.common import root
+from scanner.neutron.firewall import spelling
 from scanner.neutron.host.state import EBTABLES
-from scanner.neutron.linuxbridge import root
 
 LOG = logging.getLogger(__name__)
 

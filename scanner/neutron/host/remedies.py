@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from scanner.netlink.queries import Entry
+from scanner.neutron.common.interfaces import BridgeManager
+from scanner.neutron.common.root import execute
 from scanner.neutron.host.links import Links
 from scanner.neutron.host.state import EBTABLES, HIDING, Action
-from scanner.neutron.interfaces import BridgeManager
 from scanner.neutron.linuxbridge.l2population import FLOODING_MAC
 from scanner.neutron.linuxbridge.qos import Policies
-from scanner.neutron.linuxbridge.root import execute
 
 _SetChange = tuple[str, bool, Sequence[str], Sequence[str]]  # name, is gone, missing, extra
 

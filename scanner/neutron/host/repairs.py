@@ -15,12 +15,12 @@ from typing import NamedTuple, cast
 
 from scanner.core.retry import Clock, RetryLedger, RetryPolicy
 from scanner.core.text import describe, printable
-from scanner.neutron.host import applies, flows
+from scanner.neutron.common.interfaces import BridgeManager, StockLoop
+from scanner.neutron.firewall import applies, flows
+from scanner.neutron.firewall.filters import Doubt, Filters
 from scanner.neutron.host.remedies import Remedies
 from scanner.neutron.host.state import EBTABLES, IPTABLES, Action, Difference
 from scanner.neutron.host.survey import ENTRIES, FIREWALL, LIMITS, LINKS, SETS, BusyError, Survey
-from scanner.neutron.interfaces import BridgeManager, StockLoop
-from scanner.neutron.pipeline.filters import Doubt, Filters
 from scanner.neutron.pipeline.steps import Steps
 
 LOG = logging.getLogger(__name__)

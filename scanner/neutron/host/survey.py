@@ -12,14 +12,14 @@ from scanner.core.retry import Clock
 from scanner.core.text import describe, listing
 from scanner.netlink.netfilter import Notices
 from scanner.netlink.queries import Entry
+from scanner.neutron.common.interfaces import BridgeManager, StockLoop
+from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.host import compare, kernel, wanted
 from scanner.neutron.host.links import Links
 from scanner.neutron.host.state import EBTABLES, IPTABLES, Difference, Network, Observed, Table
 from scanner.neutron.host.tables import Tables
-from scanner.neutron.interfaces import BridgeManager, StockLoop
 from scanner.neutron.linuxbridge.forwarding import Forwarding
 from scanner.neutron.pipeline.backlog import Backlog
-from scanner.neutron.pipeline.filters import Filters
 from scanner.neutron.pipeline.steps import Steps
 
 LOG = logging.getLogger(__name__)

@@ -9,10 +9,7 @@ from collections.abc import Collection, Mapping
 
 from scanner.core.ports import bridge_of
 from scanner.netlink.queries import Tunnel
-from scanner.neutron.host import spelling
-from scanner.neutron.host.kernel import Kernel
-from scanner.neutron.host.state import IPTABLES, Guests, Jumps, Network, Table
-from scanner.neutron.interfaces import (
+from scanner.neutron.common.interfaces import (
     BridgeManager,
     Details,
     Firewall,
@@ -20,8 +17,10 @@ from scanner.neutron.interfaces import (
     IptablesTable,
     StockManager,
 )
-from scanner.neutron.linuxbridge import ebtables
-from scanner.neutron.pipeline.answers import remote_of
+from scanner.neutron.firewall import ebtables, spelling
+from scanner.neutron.firewall.answers import remote_of
+from scanner.neutron.host.kernel import Kernel
+from scanner.neutron.host.state import IPTABLES, Guests, Jumps, Network, Table
 from scanner.neutron.pipeline.steps import Steps, segment_of
 
 # Without its zones a connection is tracked in the wrong place, so those are restored first.

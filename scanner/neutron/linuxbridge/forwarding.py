@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from scanner.netlink.queries import Entry
-from scanner.neutron.interfaces import Arguments, BridgeManager, Loop, Segment
+from scanner.neutron.common.interfaces import Arguments, BridgeManager, Loop, Segment
 from scanner.neutron.linuxbridge.l2population import FLOODING_MAC
 
 

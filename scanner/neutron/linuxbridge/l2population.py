@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from scanner.neutron.interfaces import Arguments, Details, Loop
+from scanner.neutron.common.interfaces import Arguments, Details, Loop
 
 FLOODING_MAC = "00:00:00:00:00:00"
 

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from scanner.neutron.interfaces import Details
-from scanner.neutron.linuxbridge.ebtables import Ebtables, empty_mac_chains_by_flushing
+from scanner.neutron.common.interfaces import Details
+from scanner.neutron.firewall.ebtables import Ebtables, empty_mac_chains_by_flushing
 
 if TYPE_CHECKING:
     from neutron.plugins.ml2.drivers.linuxbridge.agent.linuxbridge_neutron_agent import (

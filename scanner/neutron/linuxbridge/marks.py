@@ -11,7 +11,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from scanner.neutron.interfaces import Iptables
+from scanner.neutron.common.interfaces import Iptables
 
 
 class MarksOnly:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, cast
 
-from scanner.neutron.interfaces import Details, Loop, QosExtension, QosPolicy, QosRule
+from scanner.neutron.common.interfaces import Details, Loop, QosExtension, QosPolicy, QosRule
 from scanner.neutron.linuxbridge.marks import MarksOnly
 
 _HOOKS = {"ingress": "root", "egress": "ingress"}  # what comes into a guest goes out of its tap

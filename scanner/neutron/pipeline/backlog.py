@@ -21,7 +21,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from scanner.core.retry import Clock, Failure, RetryLedger, RetryPolicy
-from scanner.neutron.interfaces import Scan
+from scanner.neutron.common.interfaces import Scan
 from scanner.neutron.pipeline.table import AFTER_FETCH, ALL, SET_UP, Step
 from scanner.neutron.pipeline.work import Batch, Work
 

@@ -13,13 +13,13 @@ from collections.abc import Collection
 from scanner.core.retry import Clock
 from scanner.core.text import listing
 from scanner.core.timings import DELETE_GRACE
-from scanner.neutron.adapters import Adapter
-from scanner.neutron.interfaces import Loop, Scan
+from scanner.neutron.common.interfaces import Loop, Scan
+from scanner.neutron.common.jobs import Job, Jobs
+from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.pipeline import foreign
+from scanner.neutron.pipeline.adapters import Adapter
 from scanner.neutron.pipeline.backlog import Backlog, Kind
 from scanner.neutron.pipeline.faults import Faults
-from scanner.neutron.pipeline.filters import Filters
-from scanner.neutron.pipeline.jobs import Job, Jobs
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.steps import Steps
 from scanner.neutron.pipeline.table import AFTER_FETCH, ALL, Needs, Step

@@ -9,10 +9,10 @@ from typing import Any
 
 from scanner.core.retry import Clock, RetryPolicy
 from scanner.core.text import describe, listing, printable
-from scanner.neutron.interfaces import Loop
+from scanner.neutron.common.interfaces import Loop
+from scanner.neutron.common.jobs import Call, Job, ServerError
+from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.pipeline.backlog import LONGEST_SERVER_WAIT, Backlog
-from scanner.neutron.pipeline.filters import Filters
-from scanner.neutron.pipeline.jobs import Call, Job, ServerError
 from scanner.neutron.pipeline.steps import StepError, Steps
 from scanner.neutron.pipeline.work import Batch, Work
 

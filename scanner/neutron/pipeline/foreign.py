@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from scanner.core.diff import DeviceInfo
-from scanner.neutron.interfaces import Details, GroupAgent, Loop, Scan, Server
-from scanner.neutron.pipeline.fingerprint import fingerprint
-from scanner.neutron.pipeline.jobs import ServerError
+from scanner.neutron.common.fingerprint import fingerprint
+from scanner.neutron.common.interfaces import Details, GroupAgent, Loop, Scan, Server
+from scanner.neutron.common.jobs import ServerError
 
 _LOOP_STEPS = (
     "process_network_devices",

@@ -11,8 +11,8 @@ from scanner.core.link import Link
 from scanner.core.retry import Clock
 from scanner.core.text import describe, printable
 from scanner.devices import LoopScanner
-from scanner.neutron.adapters import Adapter
-from scanner.neutron.interfaces import Details, Loop
+from scanner.neutron.common.interfaces import Details, Loop
+from scanner.neutron.pipeline.adapters import Adapter
 
 LOG = logging.getLogger(__name__)
 

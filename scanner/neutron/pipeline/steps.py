@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 from scanner.core.histogram import Histogram
 from scanner.core.retry import Clock
 from scanner.core.text import describe, listing, printable
-from scanner.neutron.adapters import Adapter
-from scanner.neutron.interfaces import Arguments, Details, Loop
+from scanner.neutron.common.interfaces import Arguments, Details, Loop
+from scanner.neutron.common.jobs import Call, Job, ServerError
+from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.linuxbridge.l2population import L2Population
 from scanner.neutron.linuxbridge.qos import Policies, policy_id_of
-from scanner.neutron.pipeline.filters import Filters
-from scanner.neutron.pipeline.jobs import Call, Job, ServerError
+from scanner.neutron.pipeline.adapters import Adapter
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.work import Batch, NotYetError, SomeFailedError, Work
 

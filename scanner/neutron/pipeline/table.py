@@ -15,7 +15,7 @@ import enum
 import sys
 from collections.abc import Callable
 
-from scanner.neutron.pipeline.jobs import Job
+from scanner.neutron.common.jobs import Job
 from scanner.neutron.pipeline.steps import Steps
 from scanner.neutron.pipeline.work import Batch, Work
 

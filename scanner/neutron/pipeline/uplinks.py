@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from scanner.core.link import Link
-from scanner.neutron.interfaces import BridgeManager, StockManager
+from scanner.neutron.common.interfaces import BridgeManager, StockManager
 
 
 class Uplinks:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from scanner.core.text import listing
+from scanner.neutron.common.interfaces import Details, Firewall, QosPolicy
 from scanner.neutron.host.state import Network, Observed
-from scanner.neutron.interfaces import Details, Firewall, QosPolicy
 
 
 def path(device: str, network: Network | None, host: Observed) -> list[dict[str, Any]]:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from scanner.core.retry import Clock
-from scanner.neutron.interfaces import Loop
-from scanner.neutron.pipeline.activity import STUCK_AFTER, Activity
-from scanner.neutron.pipeline.jobs import OVERDUE, Jobs
+from scanner.neutron.common.activity import STUCK_AFTER, Activity
+from scanner.neutron.common.interfaces import Loop
+from scanner.neutron.common.jobs import OVERDUE, Jobs
 
 
 class Health:

@@ -14,8 +14,8 @@ from typing import Any
 from scanner import __version__
 from scanner.core.ports import device_of
 from scanner.core.retry import Clock
+from scanner.neutron.common.interfaces import StockLoop
 from scanner.neutron.host.state import Difference
-from scanner.neutron.interfaces import StockLoop
 from scanner.neutron.pipeline.backlog import Backlog, Waiting
 from scanner.neutron.pipeline.batch import Batches
 from scanner.neutron.pipeline.steps import this_host

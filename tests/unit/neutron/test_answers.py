@@ -1,6 +1,6 @@
 import pytest
 
-from scanner.neutron.pipeline.answers import Answers
+from scanner.neutron.firewall.answers import Answers
 
 
 def info(rules, members):

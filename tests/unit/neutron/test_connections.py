@@ -5,8 +5,8 @@ import ipaddress
 import pytest
 
 from scanner.netlink.netfilter import Flow
-from scanner.neutron.host.flows import Guest, Judge
-from scanner.neutron.linuxbridge.conntrack import CleanUp, sift
+from scanner.neutron.firewall.conntrack import CleanUp, sift
+from scanner.neutron.firewall.flows import Guest, Judge
 
 ZONE, VM, HOST, FAR = 4097, "10.0.0.1", "10.0.0.254", "10.9.0.1"
 NEAR, VIP = "10.0.0.3", "10.7.0.9"

@@ -2,7 +2,7 @@ import zlib
 
 import pytest
 
-from scanner.neutron.pipeline.fingerprint import fingerprint, logic_of
+from scanner.neutron.common.fingerprint import fingerprint, logic_of
 
 STEP = '''\
     def step(self, devices, sync=False):

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from scanner.neutron.pipeline import jobs as module
-from scanner.neutron.pipeline.activity import Activity
-from scanner.neutron.pipeline.jobs import OVERDUE, Call, Jobs, ServerError
+from scanner.neutron.common import jobs as module
+from scanner.neutron.common.activity import Activity
+from scanner.neutron.common.jobs import OVERDUE, Call, Jobs, ServerError
 from tests.helpers import PATIENCE, until
 
 

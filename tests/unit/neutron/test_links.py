@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from scanner.neutron import ScannerManagerMixin
-from scanner.neutron.adapters import adapter_for
+from scanner.neutron.pipeline.adapters import adapter_for
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.testing import FakeNamespace
 

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 from scanner.core.text import describe
 from scanner.netlink.netfilter import Connections, Flow
 from scanner.netlink.routing import Routing
-from scanner.neutron.host import spelling
+from scanner.neutron.common import root
+from scanner.neutron.common.interfaces import Firewall
+from scanner.neutron.firewall import spelling
+from scanner.neutron.firewall.filters import Doubt
 from scanner.neutron.host.state import IPTABLES, Table, short_id
-from scanner.neutron.interfaces import Firewall
-from scanner.neutron.linuxbridge import root
-from scanner.neutron.pipeline.filters import Doubt
 
 LOG = logging.getLogger(__name__)
 

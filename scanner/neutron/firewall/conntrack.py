@@ -15,8 +15,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from scanner.core.text import describe
-from scanner.neutron.interfaces import Conntrack, Record, Rule
-from scanner.neutron.linuxbridge.root import execute
+from scanner.neutron.common.interfaces import Conntrack, Record, Rule
+from scanner.neutron.common.root import execute
 
 LOG = logging.getLogger(__name__)
 

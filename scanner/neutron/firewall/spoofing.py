@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from scanner.neutron.common.interfaces import Details
+from scanner.neutron.firewall import ebtables
+from scanner.neutron.firewall.spelling import is_same
 from scanner.neutron.host import kernel
-from scanner.neutron.host.spelling import is_same
 from scanner.neutron.host.state import EBTABLES, Chains
-from scanner.neutron.interfaces import Details
-from scanner.neutron.linuxbridge import ebtables
 
 
 def in_place(ports: Iterable[Details]) -> dict[str, Details]:

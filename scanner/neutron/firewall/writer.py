@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from scanner.neutron.interfaces import GroupAgent, Members
-from scanner.neutron.linuxbridge.conntrack import NoteFlows
-from scanner.neutron.pipeline.answers import Answers, remote_of
-from scanner.neutron.pipeline.refusals import Refusals
+from scanner.neutron.common.interfaces import GroupAgent, Members
+from scanner.neutron.firewall.answers import Answers, remote_of
+from scanner.neutron.firewall.conntrack import NoteFlows
+from scanner.neutron.firewall.refusals import Refusals
 
 
 class FirewallWriter:

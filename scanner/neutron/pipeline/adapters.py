@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from scanner.devices import LoopScanner
-from scanner.neutron.host import spoofing
-from scanner.neutron.interfaces import BridgeManager, Details, Firewall, Loop
-from scanner.neutron.linuxbridge import conntrack, teardown
-from scanner.neutron.linuxbridge.conntrack import NoteFlows
+from scanner.neutron.common.interfaces import BridgeManager, Details, Firewall, Loop
+from scanner.neutron.firewall import conntrack, spoofing, teardown
+from scanner.neutron.firewall.conntrack import NoteFlows
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.manager import ScannerManagerMixin
 

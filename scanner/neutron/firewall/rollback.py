@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from scanner.neutron.interfaces import Firewall
+from scanner.neutron.common.interfaces import Firewall
 
 
 def roll_back_failed_updates(firewall: Firewall) -> None:

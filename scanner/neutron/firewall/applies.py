@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from scanner.neutron.interfaces import Iptables
+from scanner.neutron.common.interfaces import Iptables
 
 
 def watch(manager: Iptables, note_hole: Callable[[], None]) -> None:

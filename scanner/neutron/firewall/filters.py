@@ -20,13 +20,13 @@ from typing import Any
 
 from scanner.core.retry import Clock
 from scanner.core.text import listing
-from scanner.neutron.adapters import Adapter
-from scanner.neutron.interfaces import Arguments, Firewall, Loop, Record
+from scanner.neutron.common.interfaces import Arguments, Firewall, Loop, Record
+from scanner.neutron.common.jobs import OVERDUE, Call, Jobs
+from scanner.neutron.firewall.answers import Answers
+from scanner.neutron.firewall.rollback import roll_back_failed_updates
+from scanner.neutron.firewall.writer import FirewallWriter
 from scanner.neutron.pipeline import foreign
-from scanner.neutron.pipeline.answers import Answers
-from scanner.neutron.pipeline.jobs import OVERDUE, Call, Jobs
-from scanner.neutron.pipeline.rollback import roll_back_failed_updates
-from scanner.neutron.pipeline.writer import FirewallWriter
+from scanner.neutron.pipeline.adapters import Adapter
 
 LOG = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from scanner.neutron.interfaces import Firewall, Rule
-from scanner.neutron.linuxbridge import root
+from scanner.neutron.common import root
+from scanner.neutron.common.interfaces import Firewall, Rule
 
 Groups = Mapping[str, list[Rule]]
 

@@ -14,8 +14,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from scanner.core.text import describe, printable
-from scanner.neutron.interfaces import Details
-from scanner.neutron.linuxbridge.root import execute
+from scanner.neutron.common.interfaces import Details
+from scanner.neutron.common.root import execute
 
 LOG = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from scanner.core.retry import Clock
 from scanner.core.text import describe
-from scanner.neutron.pipeline.activity import Activity
+from scanner.neutron.common.activity import Activity
 
 OVERDUE = 5.0  # seconds; a healthy server answers any of our calls within one or two
 

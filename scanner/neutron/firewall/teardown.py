@@ -11,7 +11,7 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 
-from scanner.neutron.interfaces import Firewall, IptablesTable, Record
+from scanner.neutron.common.interfaces import Firewall, IptablesTable, Record
 
 _TARGET = re.compile(r"-j (\S+)")
 

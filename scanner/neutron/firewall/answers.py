@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from scanner.neutron.interfaces import Addresses, Members, Record, Rule
+from scanner.neutron.common.interfaces import Addresses, Members, Record, Rule
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")

@@ -1,0 +1,1 @@
+"""One update of the filters, from the server's answer to the cut; and anti-spoofing."""
