@@ -17,7 +17,9 @@ from scanner.netlink.routing import Routing
 from scanner.neutron.common import root
 from scanner.neutron.firewall import flows
 from scanner.neutron.firewall.filters import Doubt
-from scanner.neutron.host import compare, kernel
+from scanner.neutron.host import kernel
+from scanner.neutron.host.compare.sets import in_sets
+from scanner.neutron.host.compare.tables import in_tables
 from scanner.neutron.host.remedies import Remedies
 from scanner.neutron.host.state import IPTABLES, Guests
 from scanner.neutron.host.tables import Tables
@@ -68,7 +70,7 @@ def firewall(programs, tmp_path, monkeypatch):
 
 def differences(program, wanted):
     found = Tables(program, is_nft=True, sends_notices=False).read(wanted)
-    return list(compare.in_tables(program, wanted, found, GUESTS))
+    return list(in_tables(program, wanted, found, GUESTS))
 
 
 def mend(found, manager=None):
@@ -98,7 +100,7 @@ def test_the_kernels_spelling_of_any_rule_of_neutrons_is_no_difference(firewall)
     for program in IPTABLES:
         assert differences(program, wanted_of(firewall, program)) == []
     found = kernel.parse_sets(kernel.save_sets(sets(firewall)))
-    assert list(compare.in_sets(sets(firewall), found, {})) == [] != list(found)
+    assert list(in_sets(sets(firewall), found, {})) == [] != list(found)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +172,7 @@ def test_the_kernel_tells_which_chains_changed_and_a_few_are_listed_alone(firewa
     for notice, writer in changes.items():
         tables.hear(notice, writer)
     programs.run.clear()
-    (found,) = compare.in_tables("iptables", wanted, tables.read(wanted), GUESTS)
+    (found,) = in_tables("iptables", wanted, tables.read(wanted), GUESTS)
 
     assert Notice("ebtables", "filter", "b") in changes and not were_lost
     assert '"-j a" above Neutron\'s rules; last written by iptables (pid ' in found.what

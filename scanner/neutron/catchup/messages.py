@@ -23,7 +23,7 @@ from scanner.neutron.catchup.reader import Reader, is_bound_here
 from scanner.neutron.common.interfaces import Details, StockLoop
 from scanner.neutron.common.jobs import Call, Job, Jobs
 from scanner.neutron.firewall.filters import Filters
-from scanner.neutron.host import compare
+from scanner.neutron.host.compare.links import left_alone
 from scanner.neutron.host.survey import Survey
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.steps import Port, Steps, this_host
@@ -146,7 +146,7 @@ class CatchUp:
         """Wiring sets a tap up and takes an uplink back, so it must wait for the operator."""
         self.held &= self._loop.mgr.get_all_devices()
         networks, host = self._survey.observe(self.held)
-        held = {tap for network in networks for tap in compare.left_alone(network, host)}
+        held = {tap for network in networks for tap in left_alone(network, host)}
         if free := self.held - held:
             LOG.info("Updating [%s], whose changes may have been lost", listing(free))
             self._backlog.add_updates(free, [Step.FETCH])

@@ -14,7 +14,12 @@ from scanner.netlink.netfilter import Notices
 from scanner.netlink.queries import Entry
 from scanner.neutron.common.interfaces import BridgeManager, StockLoop
 from scanner.neutron.firewall.filters import Filters
-from scanner.neutron.host import compare, kernel, wanted
+from scanner.neutron.host import kernel, wanted
+from scanner.neutron.host.compare.entries import in_entries, is_tunnel_wired
+from scanner.neutron.host.compare.limits import in_limits
+from scanner.neutron.host.compare.links import in_links
+from scanner.neutron.host.compare.sets import in_sets
+from scanner.neutron.host.compare.tables import in_tables
 from scanner.neutron.host.links import Links
 from scanner.neutron.host.state import EBTABLES, IPTABLES, Difference, Network, Observed, Table
 from scanner.neutron.host.tables import Tables
@@ -89,7 +94,7 @@ class Survey:
         elif area == LIMITS:
             found = list(self._in_limits(taps))
         elif area == LINKS:
-            found = compare.in_links(*self.observe(taps), self._open_taps())
+            found = in_links(*self.observe(taps), self._open_taps())
         else:
             found = list(self._in_entries(taps))
         if taps is None:
@@ -156,7 +161,7 @@ class Survey:
         guests = self.wanted.guests(
             None if program == EBTABLES else self._filters.firewall, uplinks
         )
-        if not (found := list(compare.in_tables(program, want, read, guests))):
+        if not (found := list(in_tables(program, want, read, guests))):
             tables.forget_writers()
         return found
 
@@ -169,7 +174,7 @@ class Survey:
         if (text, members) == self._sound_sets:  # large groups are slow to compare
             return []
         sets = wanted.sets(firewall), kernel.parse_sets(text), wanted.set_users(firewall)
-        found = list(compare.in_sets(*sets))
+        found = list(in_sets(*sets))
         self._sound_sets = None if found else (text, members)
         return found
 
@@ -178,14 +183,14 @@ class Survey:
             return
         host = self.links.observe(())  # no bridge's settings matter here
         for network in self._networks_of(taps):
-            if compare.is_tunnel_wired(network, host):
+            if is_tunnel_wired(network, host):
                 entries = self.forwarding.of(network.id)
                 found = self._entries_of(network.uplink or "")
                 if entries.doubted_at is None:
                     macs = [self._steps.ports[tap].details["mac_address"] for tap in network.taps]
                     entries.doubt_leftovers(found, macs, self._clock())
                 entries.dead &= found
-                yield from compare.in_entries(network, entries.at_rest(), entries.dead, found)
+                yield from in_entries(network, entries.at_rest(), entries.dead, found)
 
     def _entries_of(self, vxlan: str) -> set[Entry]:
         link = self.links.scanner.links_now([vxlan]).get(vxlan)
@@ -198,7 +203,7 @@ class Survey:
         for tap, link in self._loop.mgr.device_scanner.links_now(limits).items():
             # The extension applies a new policy only at the end of a port's set-up.
             if tap in ports and not ports[tap].is_given_up and tap not in self._backlog:
-                yield from compare.in_limits(tap, limits[tap], qdiscs.get(link.ifindex, {}))
+                yield from in_limits(tap, limits[tap], qdiscs.get(link.ifindex, {}))
 
     @contextlib.contextmanager
     def _policies_at_rest(self) -> Iterator[None]:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from scanner.core.text import describe
 from scanner.netlink.netfilter import Notice
-from scanner.neutron.host import chains, kernel
+from scanner.neutron.host import kernel
+from scanner.neutron.host.compare import chains
 from scanner.neutron.host.state import EBTABLES, Found, Table
 
 _FEW_CHAINS = 10  # more take about as long to list as all do

@@ -7,7 +7,14 @@ import re
 from collections.abc import Iterator
 
 from scanner.neutron.firewall.spelling import options, target
-from scanner.neutron.host.chains import DROPS, FOR_ALL, HARMLESS, SHARED_CHAIN, key_of, may_name
+from scanner.neutron.host.compare.chains import (
+    DROPS,
+    FOR_ALL,
+    HARMLESS,
+    SHARED_CHAIN,
+    key_of,
+    may_name,
+)
 from scanner.neutron.host.state import Chains, Guests, Table, short_id
 
 _LINK_FLAGS = "-i", "-o", "--physdev-in", "--physdev-out"

@@ -1,50 +1,24 @@
-"""Lists how the host differs from what is wanted, with each remedy. No I/O, clock or memory.
-
-Every rule about what a repair may touch is here, and the comments give its number.
-
-1. The host's own connection comes before any guest's. A link that has ever had one of the host's
-   addresses or routes may be given it back at any moment, so it is the operator's.
-2. What is the operator's is not touched: that, a physical link, a mapped bridge, a link on a
-   master of theirs, a tap that they have isolated, and their rules and qdiscs.
-3. A guest goes only onto a bridge that is as safe as the one that it lost, whoever made the new
-   one, and only while its filters are whole.
-4. We repair only for what the server still knows, and the newest claim to a segment wins.
-5. What cannot be read is not written, and stops no other repair.
-
-The other two are about when: `repairs` needs no server and holds up no port, and `catchup` only
-reads.
-"""
+"""Compares each network's bridge, uplink and taps."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 
 from scanner.core.link import Link
-from scanner.core.ports import BRIDGE_PREFIX, DEVICE_PREFIX
+from scanner.core.ports import BRIDGE_PREFIX
 from scanner.core.text import listing
-from scanner.netlink.queries import Entry
-from scanner.neutron.host import blocks, chains
 from scanner.neutron.host.state import (
-    EBTABLES,
     HIDING,
     Action,
     Bridge,
     Difference,
-    Found,
-    Guests,
     Network,
     Observed,
-    Table,
     Use,
     Verb,
-    short_id,
 )
 
 _LEAST_IPV6_MTU = 1280
-_LIMIT_QDISCS = {"root": "tbf", "ingress": "ingress"}
-# Where an ACCEPT above Neutron's jumps would take a guest past its zone, filters or anti-spoofing.
-_GUARDED = {"raw": ["PREROUTING"], "filter": ["FORWARD"], (EBTABLES, "nat"): ["PREROUTING"]}
 _BY_NEUTRON = "to have Neutron take it back, disable and enable a port of that network"
 
 
@@ -317,121 +291,3 @@ class _Network:
             advice = f"raise it, or lower the network's MTU from {wanted.mtu} to {mtu}"
             return Difference(subject, what, self.taps, (), advice)
         return None
-
-
-def in_tables(
-    program: str, wanted: Mapping[str, Table], found: Found, guests: Guests
-) -> Iterator[Difference]:
-    """Compare the tables of iptables, ip6tables or ebtables."""
-    all_taps = [*guests.taps, *guests.other_taps]
-    faults: dict[str, list[chains.Fault]] = {}
-    for name, table in wanted.items():
-        if name in found.unreadable:  # 5
-            what = f"the {name} table of {program} cannot be read: {found.unreadable[name]}"
-            advice = "it is neither checked nor repaired until it can"
-            yield Difference(f"{program} {name}", what, all_taps, (), advice)
-            continue
-        guarded = _GUARDED.get((program, name) if program == EBTABLES else name, [])
-        read = found.tables.get(name, {})
-        all_faults = chains.faults(table, read, guarded, guests)
-        faults[name] = [fault for fault in all_faults if fault.commands]
-        for fault in (fault for fault in all_faults if not fault.commands):  # 2
-            what = f"{fault.chain} in the {name} table of {program} {fault.what}"
-            advice = "it is left so, as moving the jumps would undo a block below that rule"
-            taps = _affected([fault], all_taps, guests)
-            yield Difference(f"{program} {name} {fault.chain}", what, taps, (), advice)
-        if rule := chains.accepting_rule(table, read, chains.SHARED_CHAIN, guests):  # 2
-            what = f'"{rule}" in {chains.SHARED_CHAIN} of {program} lets guests past their rules'
-            yield Difference(f"{program} {chains.SHARED_CHAIN}", what, guests.taps, (), "delete it")
-        for chain, rule, blocked in blocks.find(table, read, guests) if name == "filter" else ():
-            what = f'"{rule}" in {chain} of {program} blocks its traffic'  # 2
-            advice = "unless that is meant, delete the rule"
-            yield Difference(f"{program} {chain} {rule}", what, blocked, (), advice)
-    if every := [(name, fault) for name in faults for fault in faults[name]]:
-        table_name, first = every[0]
-        what = f"{first.chain} in the {table_name} table of {program} {first.what}"
-        what += f", and {len(every) - 1} more chains differ" * (len(every) > 1)
-        writers = found.writers
-        if writer := writers.get((table_name, first.chain)) or writers.get((table_name, None)):
-            what += f"; last written by {writer}"
-        commands = tuple(
-            (name, tuple(command for fault in faults[name] for command in fault.commands))
-            for name in faults
-            if faults[name]
-        )
-        taps = _affected([fault for _, fault in every], all_taps, guests)
-        remedy = [Action(Verb.WRITE_RULES, program, commands)]
-        yield Difference(program, what, taps, remedy, is_hole=True)
-
-
-def _affected(faults: list[chains.Fault], taps: list[str], guests: Guests) -> set[str]:
-    """A chain's name holds ten characters of a port's id, and a comment lacks the first."""
-    start = len(DEVICE_PREFIX)
-    marks = {mark: tap for tap in taps for mark in (tap, short_id(tap), tap[start + 1 :])}
-    found: set[str] = set()
-    for fault in faults:
-        in_name = re.search(r"(?:-qos-[io]|-[ios](?!g-)|-(?=tap))(.+)$", fault.chain)
-        in_rules = [re.search(r'(tap\S+)|"(?:Set zone for|Make) ([^ "]+)', r) for r in fault.rules]
-        if in_name or (in_rules and all(in_rules)):
-            named = [in_name[1]] if in_name else [m[1] or m[2] for m in in_rules if m]
-            found.update(marks[mark] for mark in named if mark in marks)
-        elif fault.what != "is left over":
-            found.update(guests.taps if fault.is_skipped else taps)
-    return found
-
-
-def in_sets(
-    wanted: Mapping[str, Set[str]],
-    found: Mapping[str, Mapping[str, bool]],
-    users: Mapping[str, Collection[str]],
-) -> Iterator[Difference]:
-    """`found` tells of each member whether it matches: "nomatch" is an operator's block (2)."""
-    if gone := wanted.keys() - found.keys():  # together, as all of iptables waits for them
-        changes = tuple((name, True, tuple(sorted(wanted[name])), ()) for name in sorted(gone))
-        taps = {tap for name in gone for tap in users[name]}
-        remedy = [Action(Verb.WRITE_SETS, "", changes)]
-        yield Difference("ipsets", f"the ipsets [{listing(gone, 3)}] are gone", taps, remedy)
-    for name in (name for name in wanted if name in found):
-        missing = wanted[name] - found[name].keys()
-        extra = {member for member in found[name].keys() - wanted[name] if found[name][member]}
-        if extra or missing:
-            what = f"has {listing(extra, 3)}" if extra else f"lacks {listing(missing, 3)}"
-            change = name, False, tuple(sorted(missing)), tuple(sorted(extra))
-            subject, remedy = f"ipset {name}", [Action(Verb.WRITE_SETS, name, (change,))]
-            yield Difference(subject, f"{subject} {what}", users[name], remedy, is_hole=bool(extra))
-
-
-def is_tunnel_wired(network: Network, host: Observed) -> bool:
-    """Only then are its entries this network's (2, 4)."""
-    link = host.links.get(network.uplink or "")
-    is_vxlan = network.kind == "vxlan" and network.has_segment
-    return bool(
-        is_vxlan and link and link.up and host.names.get(link.master or 0) == network.bridge
-    )
-
-
-def in_entries(
-    network: Network, wanted: Set[Entry], dead: Set[Entry], found: Set[Entry]
-) -> Iterator[Difference]:
-    """4: only an entry that the server has shown to be `dead` is deleted."""
-    name, faults, remedy = network.uplink or "", [], []
-    if stale := found & dead:
-        faults.append(f"has {len(stale)} entries for ports that are gone")
-        remedy.append(Action(Verb.DELETE_ENTRIES, name, frozenset(stale)))
-    if missing := wanted - found:
-        faults.append(f"lacks {len(missing)} of its forwarding and neighbour entries")
-        remedy.append(Action(Verb.ADD_ENTRIES, name, frozenset(missing)))
-    if faults:
-        what = f"{name} {' and '.join(faults)}"
-        yield Difference(f"the entries of {name}", what, list(network.taps), remedy)
-
-
-def in_limits(tap: str, hooks: Iterable[str], found: Mapping[str, str]) -> Iterator[Difference]:
-    """`hooks` are where the tap needs a qdisc, and `found` has the kinds that are there."""
-    wrong = [hook for hook in hooks if found.get(hook) != _LIMIT_QDISCS[hook]]
-    subject = f"the limits of {tap}"
-    if remedy := [Action(Verb.SET_LIMIT, tap, hook) for hook in wrong if hook not in found]:
-        yield Difference(subject, f"{tap} has lost its bandwidth limit", [tap], remedy)
-    elif wrong:  # 2
-        what = f"{tap} has a {found[wrong[0]]} qdisc in place of its bandwidth limit"
-        yield Difference(subject, what, [tap], (), "the limit is back once that is deleted")
