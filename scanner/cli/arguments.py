@@ -58,6 +58,11 @@ def _parser(oslo: argparse.ArgumentParser) -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         return command
 
+    # Neutron's operators come first.
+    status.add_arguments(
+        add("status", status.status, "say why a port has no network", "[options] [PORT ...]")
+    )
+    add("check-config", check.check_config, "check the config files; it changes nothing")
     add("demo", plays.demo, "play the known races in a throwaway namespace")
     for command in (
         add("list", observe.list_devices, "print the devices that exist now"),
@@ -79,22 +84,7 @@ def _parser(oslo: argparse.ArgumentParser) -> argparse.ArgumentParser:
             "given; repeatable",
         )
         command.add_argument("--netns", metavar="NS", help="a network namespace's name or path")
-    add("agent", daemon.run_agent, "wire ports and report their events")
-    command = add("status", status.status, "say why a port has no network", "[options] [PORT ...]")
-    formats = command.add_mutually_exclusive_group()
-    formats.add_argument("--json", action="store_true", help="print JSON")
-    formats.add_argument(
-        "--prometheus", action="store_true", help="print metrics for the textfile collector"
-    )
-    command.add_argument(
-        "--check", action="store_true", help="exit with 1 and the reason unless all is sound"
-    )
-    command.add_argument(
-        "ports",
-        nargs="*",
-        metavar="PORT",
-        help="only these taps or port ids; under Neutron the start of an id will do",
-    )
+    add("agent", daemon.run_agent, "without Neutron: wire ports and report their events")
     command = add(
         "wait",
         wait.wait,
@@ -118,7 +108,6 @@ def _parser(oslo: argparse.ArgumentParser) -> argparse.ArgumentParser:
         metavar="S",
         help="seconds to wait once the command has ended (default: 300)",
     )
-    add("check-config", check.check_config, "check the config and the ports file")
     add("sample-config", _sample_config, "print a config file with every option")
     return parser
 

@@ -26,6 +26,23 @@ from scanner.core.ports import normalize_id
 from scanner.core.text import printable
 
 
+def add_arguments(command: argparse.ArgumentParser) -> None:
+    formats = command.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print JSON")
+    formats.add_argument(
+        "--prometheus", action="store_true", help="print metrics for the textfile collector"
+    )
+    command.add_argument(
+        "--check", action="store_true", help="exit with 1 and the reason unless all is sound"
+    )
+    command.add_argument(
+        "ports",
+        nargs="*",
+        metavar="PORT",
+        help="only these taps or port ids; under Neutron the start of an id will do",
+    )
+
+
 def status(config: Config, args: argparse.Namespace) -> int:
     path = Path(config.scanner.state_file).resolve()
     is_standalone = os.path.exists(path) or os.path.exists(control.socket_of(path))
