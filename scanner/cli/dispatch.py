@@ -31,7 +31,7 @@ def run(argv: Sequence[str]) -> int:
     try:
         config = loading.load(args.sources, args.log_flags)
     except ConfigError as error:
-        if args.name not in ("status", "wait"):
+        if args.name not in ("status", "trace", "wait"):
             raise
         # The agent runs on with its old settings, so a typo must not cut these off from it.
         config = loading.load(args.sources, args.log_flags, only="state_file")

@@ -16,6 +16,8 @@ from typing import Any
 from scanner import control
 from scanner.cli import textfile
 from scanner.cli.terminal import table
+from scanner.config.loading import Config
+from scanner.config.statepath import state_path
 from scanner.control import NEUTRON_SOCKETS, Message, NoAgentError
 from scanner.core.errors import ScannerError
 from scanner.core.text import describe, listing, printable
@@ -63,6 +65,18 @@ def status(folder: Path, args: argparse.Namespace) -> int:
     return int(bool(why if args.check else errors))
 
 
+def find_ports(config: Config, words: list[str]) -> list[Message]:
+    """Return the detailed row of each port that `words` name, or raise a `ScannerError`.
+
+    One word can name several: a server's id, or an address that two networks have.
+    """
+    agents, errors = _ask_all(state_path(config.defaults), words)
+    ports = [row for agent in agents for row in agent["ports"]]
+    if unclear := list(_unclear_words(words, ports)):
+        raise ScannerError([*errors, *unclear][0])
+    return ports
+
+
 def verdict(why: str | None) -> str:
     return f"not sound: {printable(why)}" if why else "sound"
 
@@ -88,7 +102,7 @@ def _unclear_words(words: list[str], ports: list[Message]) -> Iterator[str]:
         found = [row["port_id"] or row["tap"] for row in ports if word in row["named_by"]]
         if not found:
             yield f"no tap on this host is for {printable(word)}; is its VM running, and here?"
-        elif len(found) > 1:
+        elif len(found) > 1 and any(name.startswith(word.lower()) for name in found):
             yield f"{printable(word)} starts the id of several ports: {listing(found, 3)}"
 
 

@@ -39,7 +39,8 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "ports",
         nargs="*",
         metavar="PORT",
-        help="only these taps or port ids; under Neutron the start of an id will do",
+        help="only these taps or port ids; under Neutron also the start of an id, an IP address, "
+        "a MAC or a server's id",
     )
 
 

@@ -165,9 +165,10 @@ def test_a_loop_that_makes_no_pass_is_stuck(cloud, vms):
     assert "stuck for 4" in cloud.status()["why"] and cloud.heartbeat()["scanner_stuck"]
 
 
-def test_one_port_is_found_by_its_id_its_start_or_its_tap_and_shows_its_path(cloud, vms):
+def test_one_port_is_found_by_what_a_ticket_has_and_shows_its_path(cloud, vms):
     vm = vms["db"]
-    for word in (vm.id, vm.id[:4], vm.device):
+    macs = vm.mac, vm.mac.upper().replace(":", "-")
+    for word in (vm.id, vm.id[:4], vm.device, vm.address, f"{vm.address}/32", *macs):
         (row,) = cloud.status(word)["ports"]
         assert (row["port_id"], row["why"], row["reported"]["status"]) == (vm.id, None, "ACTIVE")
 

@@ -12,14 +12,13 @@ from collections.abc import Collection
 from typing import Any
 
 from scanner import __version__
-from scanner.core.ports import device_of
 from scanner.core.retry import Clock
 from scanner.neutron.common.interfaces import StockLoop
 from scanner.neutron.host.state import Difference
 from scanner.neutron.pipeline.backlog import Backlog, Waiting
 from scanner.neutron.pipeline.batch import Batches
 from scanner.neutron.pipeline.steps import this_host
-from scanner.neutron.status import details
+from scanner.neutron.status import details, lookup
 from scanner.neutron.status.explain import explain
 from scanner.neutron.status.health import Health
 from scanner.neutron.upkeep import Upkeep
@@ -74,7 +73,9 @@ class Reporter:
         }
         report["why"] = self._why_unsound(report, rows)
         if asked:
-            rows = [self._in_detail(row, asked) for row in rows if _names(row, asked)]
+            records = getattr(self._batches.filters.firewall, "ports", {})
+            named = ((row, self._words_for(row, asked, records)) for row in rows)
+            rows = [self._in_detail(row, words) for row, words in named if words]
         return {**report, "ports": rows}
 
     def _rows(self, waiting: dict[str, Waiting], differences: list[Difference]) -> list[Row]:
@@ -105,14 +106,20 @@ class Reporter:
         ]
         return next((str(reason) for reason in reasons if reason), None)
 
-    def _in_detail(self, row: Row, asked: Collection[str]) -> Row:
+    def _words_for(self, row: Row, asked: Collection[str], records: Row) -> list[str]:
+        device = row["device"]
+        port = self._batches.steps.ports.get(device)
+        names = lookup.exact_names(port.details if port else {}, records.get(device, {}))
+        return lookup.words_for(asked, row["port_id"], device, row["tap"], names)
+
+    def _in_detail(self, row: Row, words: list[str]) -> Row:
         device, survey, steps = row["device"], self._upkeep.survey, self._batches.steps
         port, protected = steps.ports.get(device), vars(self._loop.mgr).get("protected", {})
         network = next((network for network in survey.networks if device in network.taps), None)
         known = port.details if port else {}
         return {
             **row,
-            "named_by": _names(row, asked),
+            "named_by": words,
             "network": port and {name: known.get(name) for name in _NETWORK_FIELDS},
             "path": details.path(device, network, survey.host) if survey.host else [],
             "filters": details.filters(device, self._batches.filters.firewall),
@@ -124,17 +131,3 @@ class Reporter:
 
 
 _NETWORK_FIELDS = "network_id", "network_type", "physical_network", "segmentation_id", "mtu"
-
-
-def _names(row: Row, words: Collection[str]) -> list[str]:
-    """Return those of `words` that are its id, the start of that, or its device."""
-
-    def fits(word: str) -> bool:
-        start = word.lower()
-        if row["port_id"]:
-            is_its_id = row["port_id"].startswith(start)
-        else:  # it has not been fetched, so only its name holds a part of its id
-            is_its_id = row["device"].startswith(device_of(start))
-        return bool(word) and (is_its_id or start == row["device"] or word == row["tap"])
-
-    return list(filter(fits, words))
