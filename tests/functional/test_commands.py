@@ -1,6 +1,7 @@
 """`list`, `watch` and `demo`."""
 
 import json
+import os
 import re
 import signal
 import socket
@@ -34,7 +35,7 @@ def test_list_takes_a_prefix_and_a_namespace(neighbour):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
-def test_watch_json_is_the_events_alone(host, spawn, how):
+def test_watch_json_holds_no_scans_and_no_logs(host, spawn, how):
     host.add_tap(NASTY)
     watch = spawn("watch", "--json", "--debug")
     until(lambda: watch.out)
@@ -59,8 +60,38 @@ def test_watch_shows_each_scan_and_then_its_events(host, spawn):
         "scan no devices yet",
         f"scan added {SHOWN}",
         f"plugged {SHOWN} (added, ifindex {tap.ifindex})",
-        f"scan changed {SHOWN}",
+        f"scan changed {SHOWN} (mtu 1500 -> 1400)",
     ]
+
+
+def test_watch_says_what_changed(host, spawn):
+    bridge = host.add("br\x1b", "bridge")
+    host.add_tap("tap0")
+    words, lines = spawn("watch"), spawn("watch", "--json")
+    until(lambda: len(words.out) == 2 and lines.out)
+
+    def after(*actions):
+        """Return what the two print, when the actions fall into one scan."""
+        counts = len(words.out), len(lines.out)
+        for watch in (words, lines):
+            watch.process.send_signal(signal.SIGSTOP)
+            os.waitpid(watch.process.pid, os.WUNTRACED)
+        for action in actions:
+            action()
+        for watch in (words, lines):
+            watch.process.send_signal(signal.SIGCONT)
+        until(lambda: len(words.out) > counts[0] and len(lines.out) > counts[1])
+        return words.out[-1].split("changed tap0 ")[1], json.loads(lines.out[-1])["changes"]
+
+    assert after(lambda: host.set("tap0", master=bridge.ifindex, up=True)) == (
+        "(master none -> br\\x1b, down -> up)",
+        {"master": [None, bridge.ifindex], "up": [False, True]},
+    )
+    assert after(lambda: host.delete(bridge.name))[0] == "(master br\\x1b -> none)"
+    there_and_back = (lambda mtu=mtu: host.set("tap0", mtu=mtu) for mtu in (1400, 1500))
+    assert after(*there_and_back) == ("(and changed back)", {})
+    event, change = map(json.loads, lines.out[:2])
+    assert [*change] == [*event, "changes"] and (change["seq"], change["event"]) == (1, "changed")
 
 
 def test_watch_ends_when_its_reader_leaves():
