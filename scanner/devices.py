@@ -13,7 +13,7 @@ from scanner.core.diff import DeviceInfo
 from scanner.core.errors import ClosedError, ConfigError
 from scanner.core.link import Link
 from scanner.core.scans import Changes
-from scanner.core.scope import Scope
+from scanner.core.scope import DEFAULT_PREFIXES, Scope
 from scanner.core.tracker import Tracker
 from scanner.netlink.feed import Feed, as_kernel_error
 from scanner.netlink.fork import FeedPerProcess
@@ -42,7 +42,8 @@ def _up_to_date(method: _Method) -> _Method:
 class DeviceScanner:
     """Reports the devices that were added, updated and removed between scans.
 
-    :param prefixes: the link names to take; None takes all but loopback.
+    :param prefixes: the starts of the link names to take; "*" or None takes all but loopback.
+        The default is "tap", or any name if `kinds` is given.
     :param key: "name" or "mac": what a device is called.
     :param netns: the name or path of a network namespace; None is the caller's.
     :param receive_buffer: the socket's buffer in bytes; None asks for 16 MiB.
@@ -57,7 +58,7 @@ class DeviceScanner:
 
     def __init__(
         self,
-        prefixes: Iterable[str] | None = ("tap",),
+        prefixes: Iterable[str] | None = DEFAULT_PREFIXES,
         key: Literal["name", "mac"] = "name",
         netns: Netns | InMemory = None,
         receive_buffer: int | None = None,
@@ -82,6 +83,12 @@ class DeviceScanner:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> DeviceScanner:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
         self.close()
 
     def __iter__(self) -> Iterator[Changes]:

@@ -36,9 +36,17 @@ class FakeNamespace:
         self._sources: list[_Source] = []
 
     def add(
-        self, name: str, kind: str = "tun", mac: str | None = None, ifindex: int | None = None
+        self,
+        name: str,
+        kind: str = "tun",
+        mac: str | None = None,
+        ifindex: int | None = None,
+        **fields: Any,
     ) -> Link:
-        """Make a link. It is down, and gets the next free ifindex unless one is given."""
+        """Make a link, with any of the `fields` that `set` takes.
+
+        By default it is down, and gets the next free ifindex.
+        """
         with self._lock:
             self._check_new_name(name)
             linkrules.check_kind(kind)
@@ -49,12 +57,14 @@ class FakeNamespace:
             used = {1, *self._asked_for}
             if ifindex in used:
                 raise KernelError(errno.EEXIST, f"ifindex {ifindex} is in use")
+            self._checked(Link(name, 0, mac, kind, None, _DEFAULT_MTU, False), fields)
             while not ifindex or ifindex in used:
                 ifindex = self._last_ifindex = self._last_ifindex + 1
             self._asked_for[ifindex] = {"mac": mac} if mac else {}
             self._macs_made += 1
             mac = mac or (b"\x02" + self._macs_made.to_bytes(5, "big")).hex(":")
-            return self._store(Link(name, ifindex, mac.lower(), kind, None, _DEFAULT_MTU, False))
+            link = self._store(Link(name, ifindex, mac.lower(), kind, None, _DEFAULT_MTU, False))
+            return self.set(name, **fields) if fields else link
 
     def set(self, name: str, /, **fields: Any) -> Link:
         """Change a link's `name`, `mac`, `master`, `mtu`, `up` or `carrier`.

@@ -27,9 +27,9 @@ from scanner.agent.wiring import Wiring
 from scanner.control import ControlServer, Message
 from scanner.core.diff import DeviceInfo
 from scanner.core.errors import ConfigError, ScannerError
-from scanner.core.ports import BRIDGE_PREFIX, DEVICE_PREFIX
+from scanner.core.ports import BRIDGE_PREFIX
 from scanner.core.retry import RetryPolicy, check_seconds
-from scanner.core.scope import check_covers_ports, check_prefixes
+from scanner.core.scope import DEFAULT_PREFIXES, check_covers_ports, choose_prefixes
 from scanner.core.text import printable
 from scanner.core.timings import ATTACH_GRACE
 from scanner.devices import LoopScanner
@@ -59,7 +59,7 @@ class Agent:
     def __init__(
         self,
         *,
-        prefixes: Iterable[str] | None = (DEVICE_PREFIX,),
+        prefixes: Iterable[str] | None = DEFAULT_PREFIXES,
         netns: Netns | InMemory = None,
         receive_buffer: int | None = None,
         ports: PortsFile | Iterable[Port] | None = None,
@@ -72,7 +72,7 @@ class Agent:
         on_scan: Callable[[DeviceInfo], object] | None = None,
         kinds: Iterable[str] | None = None,
     ) -> None:
-        names, managed = check_prefixes(prefixes), ports is not None
+        names, managed = choose_prefixes(prefixes, kinds), ports is not None
         if wiring is not None and not managed:
             raise ConfigError("wiring needs ports; pass ports=[] to bind them later")
         if managed and kinds is not None:

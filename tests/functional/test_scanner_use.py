@@ -302,7 +302,7 @@ def test_kinds_choose_links_of_any_name(host):
             host.add(name, kind)
 
         assert bridges.get_all_devices() == {"br0", "tapbr"}
-        assert veths.get_all_devices() == {"tapveth"}
+        assert veths.get_all_devices() == {"tapveth", "veth0"}
 
 
 def test_a_guest_that_opens_its_tap_is_a_change_only_for_who_asks(host, real_taps, devices):

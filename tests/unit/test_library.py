@@ -271,3 +271,57 @@ def test_a_signal_handler_may_close_an_agent_at_any_line_of_its_close(links, sta
         if not handled:
             break
     until(lambda: threading.active_count() <= threads)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "taken"),
+    [
+        ({}, "tap0 tap1"),
+        ({"kinds": ["veth"]}, "a0 tap1"),
+        ({"kinds": "veth,bridge"}, "a0 br0 tap1"),
+        ({"kinds": ["veth"], "prefixes": ("tap",)}, "tap1"),
+        ({"prefixes": "*"}, "a0 br0 tap0 tap1"),
+        ({"prefixes": ["tap", "*"]}, "a0 br0 tap0 tap1"),
+        ({"prefixes": "br*"}, "br0"),
+        ({"prefixes": "a,br"}, "a0 br0"),
+    ],
+)
+def test_the_library_chooses_links_as_the_command_does(links, arguments, taken):
+    for name, kind in [("tap1", "veth"), ("a0", "veth"), ("br0", "bridge")]:
+        links.add(name, kind)
+
+    with DeviceScanner(netns=links, **arguments) as scan, Agent(netns=links, **arguments) as agent:
+        agent.start()
+
+        assert sorted(scan.get_all_devices()) == taken.split()
+        assert sorted(row["device"] for row in agent.status()["ports"]) == taken.split()
+
+
+@pytest.mark.parametrize("arguments", [{"kinds": "tun, veth"}, {"prefixes": "tap,"}])
+def test_a_list_in_a_string_that_would_match_nothing_is_refused(links, arguments):
+    with pytest.raises(ScannerError, match=r"no space|empty"):
+        DeviceScanner(netns=links, **arguments)
+
+
+def test_async_with_closes_the_scanner(links):
+    async def use():
+        async with DeviceScanner(netns=links) as devices:
+            assert devices.get_all_devices() == {"tap0"}
+        return devices
+
+    with pytest.raises(ScannerError, match="closed"):
+        asyncio.run(use()).scan_changes()
+
+
+def test_a_fake_link_is_added_with_the_fields_that_set_takes(links, devices):
+    bridge = links.add("br0", "bridge")
+    devices.scan_changes()
+    for wrong in ({"master": "nowhere"}, {"mtu": 1}, {"colour": "red"}):
+        with pytest.raises(ScannerError):
+            links.add("tap1", **wrong)
+    assert not devices.scan_changes()
+
+    tap = links.add("tap1", master="br0", mtu=1450, up=True, carrier=True)
+
+    assert tap == Link("tap1", bridge.ifindex + 1, tap.mac, "tun", bridge.ifindex, 1450, True, True)
+    assert devices.scan_changes().links == {"tap1": tap}
