@@ -15,7 +15,7 @@ from scanner.neutron.common.interfaces import Arguments, BridgeManager, StockLoo
 from scanner.neutron.common.jobs import Jobs
 from scanner.neutron.host.repairs import Repairs
 from scanner.neutron.host.state import Difference
-from scanner.neutron.host.survey import ENTRIES, Survey
+from scanner.neutron.host.survey import Survey
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
 from scanner.neutron.pipeline.links import LinkWatch
@@ -47,9 +47,7 @@ class Upkeep:
         self.catch_up = CatchUp(loop, steps, filters, backlog, survey, clock)
         self.jobs = Jobs(activity, wake, clock)  # apart, so that a lost call holds up no port
         self.jobs.most = 1
-        self._polls = Polls(
-            loop, filters, survey.forwarding, lambda: self.repairs.look_soon(ENTRIES), clock
-        )
+        self._polls = Polls(loop, filters, clock)
         self._uplinks = Uplinks(loop.mgr, bridge_manager)
         self._backlog = backlog
         self._links = links
@@ -94,6 +92,7 @@ class Upkeep:
     def _check(self) -> None:
         self.jobs.take_answers()
         if self.reconnects.has_happened():
+            self.survey.forwarding.note_reconnect()
             self.catch_up.note_reconnect()
         self.catch_up.check(self.jobs, self._ports_jobs)
         self._polls.check(self.jobs)

@@ -15,6 +15,7 @@ class Cloud:
         self.kernel, self.server = Kernel(), Server(self._send)
         self.numbers = itertools.count(1)
         self.is_connected, self.message_delay, self._last_message_at = True, 0.01, 0
+        self.unheard = set()  # entries whose removal was lost. They stay, as under the stock agent.
         self.loop = None
         self.restart()
 
@@ -86,9 +87,10 @@ class Cloud:
         assert self.named() == disabled.intersection(kernel.links)
         networks = {port.network for port in server.ports.values() if port.device in kernel.links}
         ours, stock = kernel.state(networks), self._fresh_stock_kernel().state(networks)
-        for name, (bridge, mtu, up, _) in ours["links"].items():
-            if not server.count_active(f"net{name[6:]}"):  # so nobody is sent its table
-                ours["links"][name] = bridge, mtu, up, set()
+        for name, (*link, entries) in ours["links"].items():
+            is_sent_its_table = server.count_active(f"net{name[6:]}")
+            stale = self.unheard - stock["links"].get(name, [set()])[-1]
+            ours["links"][name] = *link, entries - stale if is_sent_its_table else set()
         for part in stock:
             assert ours[part] == stock[part]
 
@@ -110,9 +112,14 @@ class Cloud:
     def _send(self, rpc, **arguments):
         """Messages keep their order, and those for an agent that is not there are lost."""
         arguments = copy.deepcopy(arguments)
+        tables = arguments["fdb_entries"].values() if rpc == "remove_fdb_entries" else ()
+        removed = {(m, host) for t in tables for host, ps in t["ports"].items() for m, _ in ps}
+        new = removed - self.unheard
+        self.unheard |= new
 
         def deliver(loop=self.loop):
             if loop is self.loop:
+                self.unheard -= new
                 getattr(loop.rpc_callbacks, rpc)(None, **arguments)
 
         if self.loop and self.is_connected:

@@ -1,13 +1,12 @@
 """Lost messages, and forwarding entries. All times are those of a fake clock."""
 
 import copy
-import itertools
-import random
 
 import pytest
 
-from tests.model.server import FLOODING
-from tests.model.test_repairs import VXLAN, boot_on
+from tests.model.host import Manager
+from tests.model.server import FLOODING, Port
+from tests.model.test_repairs import VXLAN, boot_on, repairs
 
 
 def entries(cloud):
@@ -154,16 +153,88 @@ def test_hosts_that_reconnect_together_do_not_call_together(cloud, ports):
     assert len(waits) > 5 and max(waits) < 20
 
 
-@pytest.mark.parametrize("while_it_is", ["stopped", "away"])
-def test_the_entries_of_a_far_port_that_went_unheard_go(cloud, ports, while_it_is):
-    before = set(entries(cloud)), dict(neighbours(cloud))
-    gone = [cloud.server.add_far_port(n, host=f"198.51.100.{n - 199}") for n in (201, 202)]
+@pytest.mark.parametrize("deaf", ["restart", "lose_messages"])
+def test_no_entry_is_removed_on_a_guess_and_no_far_port_is_read(cloud, ports, deaf):
+    gone = cloud.server.add_far_port(201, host="198.51.100.3")
     cloud.run(1)
-    deaf = cloud.restart if while_it_is == "stopped" else cloud.lose_messages
-    deaf(lambda: [*map(cloud.server.delete_far_port, gone)])
-    cloud.run(30)
+    neighbours(cloud)["10.7.0.1"] = cloud.server.far_ports[0].mac  # an operator's, for a pair
+    entries(cloud).update({("00:1b:21:00:00:01", "10.8.0.7"), (FLOODING[0], "10.8.0.7")})
+    before = set(entries(cloud)), dict(neighbours(cloud))
+    getattr(cloud, deaf)(lambda: cloud.server.delete_far_port(gone))
+    cloud.run(100)
 
     assert (entries(cloud), neighbours(cloud)) == before
+    assert cloud.server.calls["read"] == (0 if deaf == "restart" else 2)
+
+
+def test_an_entry_comes_back_only_if_it_was_named_since_the_reconnect(cloud, ports):
+    before = set(entries(cloud)), dict(neighbours(cloud))
+    gone = cloud.server.add_far_port(201, host="198.51.100.3")
+    cloud.run(1)
+    cloud.lose_messages(lambda: cloud.server.delete_far_port(gone))
+    cloud.run(30)
+    entries(cloud).clear()
+    neighbours(cloud).clear()
+    cloud.run(27)
+
+    assert (entries(cloud), neighbours(cloud)) == before
+
+
+@pytest.mark.parametrize("deaf", ["restart", "lose_messages"])
+@pytest.mark.parametrize("owner", ["compute:nova", "network:ha_router_replicated_interface"])
+def test_the_entries_of_a_port_that_is_now_here_go_unless_it_is_a_routers(
+    cloud, ports, deaf, owner
+):
+    far = cloud.server.add_far_port(next(cloud.numbers))
+    cloud.run(1)
+    getattr(cloud, deaf)(lambda: cloud.server.delete_far_port(far))
+    cloud.server.add(here := Port(far.number, "net1", ["web"], owner))
+    cloud.kernel.plug(here)
+    cloud.run(30)
+
+    stays = owner != "compute:nova"
+    assert ((far.mac, far.host) in entries(cloud)) == (far.address in neighbours(cloud)) == stays
+
+
+def test_an_entry_that_the_server_has_named_stays_though_its_port_has_a_tap_here(cloud, ports):
+    far = cloud.server.add_far_port(ports[0].number)
+    cloud.run(60)
+
+    assert (far.mac, far.host) in entries(cloud)
+
+
+def test_an_old_networks_entries_go_once_its_vni_is_anothers(cloud, ports):
+    theirs = "00:1b:21:00:00:01", "10.8.0.7"
+    entries(cloud).add(theirs)
+    cloud.lose_messages(lambda: cloud.server.delete_network("net1"))
+    cloud.server.add_network("net3", 1)
+    far = cloud.server.add_far_port(201, "net3", "198.51.100.3")
+    cloud.boot(network="net3")
+    cloud.run(30)
+
+    assert entries(cloud) == {theirs, (far.mac, far.host), (FLOODING[0], far.host)}
+    assert neighbours(cloud) == {far.address: far.mac}
+
+
+def test_an_ipv6_neighbour_that_the_kernel_refuses_affects_only_itself(
+    cloud, ports, monkeypatch, caplog
+):
+    def add(manager, mac, address, vxlan):
+        if ":" in address:
+            raise OSError("IPv6 is disabled on this device")
+        stock(manager, mac, address, vxlan)
+
+    stock = Manager.add_fdb_ip_entry
+    monkeypatch.setattr(Manager, "add_fdb_ip_entry", add)
+    macs = [f"fa:16:3e:00:01:0{n}" for n in range(2)]
+    table = [(mac, f"{net}{n}") for n, mac in enumerate(macs) for net in ("fd00::1", "10.0.1.")]
+    for _ in range(2):
+        cloud.kernel.rewritten = 0
+        cloud.server.send("add_fdb_entries", fdb_entries={"net1": {"ports": {"10.8.0.7": table}}})
+        cloud.run(60)
+
+    assert neighbours(cloud).keys() == {"10.0.0.200", "10.0.1.0", "10.0.1.1"}
+    assert not (repairs(caplog) or cloud.damage() or cloud.kernel.rewritten)
 
 
 def test_deleted_entries_come_back_without_the_server(cloud, ports):
@@ -173,54 +244,3 @@ def test_deleted_entries_come_back_without_the_server(cloud, ports):
     cloud.run(27)
 
     assert (entries(cloud), neighbours(cloud)) == before and not cloud.server.calls
-
-
-def test_an_operators_static_entries_stay(cloud, ports):
-    theirs = {("00:1b:21:00:00:01", "198.51.100.77"), (FLOODING[0], "198.51.100.77")}
-    entries(cloud).update(theirs)
-    cloud.lose_messages(lambda: None)
-    cloud.run(60)
-    cloud.restart()
-    cloud.run(60)
-
-    assert entries(cloud) > theirs
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_a_live_entry_is_never_removed_whatever_the_order_of_messages(cloud, ports, seed):
-    """Messages are late, lost and out of order, and far ports are in BUILD for long."""
-    chance, server, kernel = random.Random(seed), cloud.server, cloud.kernel
-    numbers, change_entry, removed = itertools.count(100), kernel._change_entry, []
-
-    def send(rpc, **arguments):
-        def deliver(loop=cloud.loop):
-            if loop is cloud.loop:
-                getattr(loop.rpc_callbacks, rpc)(None, **copy.deepcopy(arguments))
-
-        if cloud.loop and cloud.is_connected and chance.random() < 0.8:
-            cloud.calls.after(chance.choice([0.01, 1, 8, 20]), deliver)
-
-    def checked(kind, verb, key, *words):
-        live = [port for port in server.far_ports if port.number in older]
-        names = {(FLOODING[0], p.host) for p in live} | {(p.mac, p.host) for p in live}
-        names |= {(port.address, port.mac) for port in live}
-        if verb == "del":
-            removed.append((key, words[-1] if kind == "fdb" else words[1]) not in names)
-        change_entry(kind, verb, key, *words)
-
-    server.send, kernel._change_entry, older = send, checked, {200}
-    cloud.calls.delay = lambda call: chance.choice([0.01, 0.5])
-    for _ in range(12):
-        # A port that is newer than the server's answer is not known yet, under any agent.
-        new = [
-            server.add_far_port(next(numbers), host=f"10.8.0.{chance.randrange(4)}") for _ in "ab"
-        ]
-        cloud.run(1.1)
-        older.update(port.number for port in new)
-        server.set_far_status(chance.choice(server.far_ports), chance.choice(["BUILD", "ACTIVE"]))
-        deaf = chance.choice([cloud.restart, cloud.lose_messages])
-        deaf(lambda: server.delete_far_port(chance.choice(server.far_ports)))
-        cloud.run(chance.choice([2, 10, 30]))
-    cloud.run(60)
-
-    assert removed and all(removed)

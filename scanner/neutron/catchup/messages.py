@@ -155,7 +155,6 @@ class CatchUp:
 
     def _ask_for_table(self, network: str, ports: Mapping[str, Port]) -> Job:
         loop, steps = self._loop, self._steps
-        self._survey.forwarding.of(network).doubt_every_entry(self._clock())
         steps.l2population.joined.discard(network)  # so any port's next report asks for it too
         same = (
             d for d, port in ports.items() if steps.ports.get(d) is port and not port.is_given_up

@@ -144,6 +144,7 @@ class Difference(NamedTuple):
     remedy: Sequence[Action] = ()  # what can be done now. More may follow once that is done.
     advice: str = ""  # for the operator, where there is no remedy
     is_hole: bool = False  # the taps may pass what their rules forbid
+    is_notice: bool = False  # it may be no fault at all, so it makes nothing unsound
 
     def __str__(self) -> str:
         return f"{self.what}; {self.advice}" if self.advice else self.what

@@ -15,7 +15,7 @@ from scanner.netlink.queries import Entry
 from scanner.neutron.common.interfaces import BridgeManager, StockLoop
 from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.host import kernel, wanted
-from scanner.neutron.host.compare.entries import in_entries, is_tunnel_wired
+from scanner.neutron.host.compare.entries import in_entries, is_tunnel_wired, of_local_ports
 from scanner.neutron.host.compare.limits import in_limits
 from scanner.neutron.host.compare.links import in_links
 from scanner.neutron.host.compare.sets import in_sets
@@ -184,13 +184,13 @@ class Survey:
         host = self.links.observe(())  # no bridge's settings matter here
         for network in self._networks_of(taps):
             if is_tunnel_wired(network, host):
-                entries = self.forwarding.of(network.id)
-                found = self._entries_of(network.uplink or "")
-                if entries.doubted_at is None:
-                    macs = [self._steps.ports[tap].details["mac_address"] for tap in network.taps]
-                    entries.doubt_leftovers(found, macs, self._clock())
-                entries.dead &= found
-                yield from in_entries(network, entries.at_rest(), entries.dead, found)
+                vni, found = network.segmentation_id or 0, self._entries_of(network.uplink or "")
+                entries = self.forwarding.of(network.id, vni)
+                ports = (self._steps.ports[tap] for tap in network.taps)
+                stale = of_local_ports((p.details for p in ports if p.is_up and p.reported), found)
+                stale |= self.forwarding.left_by_others(network.id, vni, found)
+                stale -= entries.confirmed()
+                yield from in_entries(network, entries.at_rest(), stale, found)
 
     def _entries_of(self, vxlan: str) -> set[Entry]:
         link = self.links.scanner.links_now([vxlan]).get(vxlan)

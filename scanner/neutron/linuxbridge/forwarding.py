@@ -1,9 +1,7 @@
 """The forwarding and neighbour entries that l2population has sent for this host's networks.
 
-A table from the server does not say which entries are stale: it leaves out the ports that are in
-BUILD, it looks like any other message, and messages overtake each other. So an entry is only
-*doubted* after a start or a reconnect. It is *dead* once the server has been asked about its port,
-and no message has named it since it was doubted.
+No message proves that an entry is stale: a table leaves out the ports that are in BUILD, and an
+operator may have added entries too. So this only remembers what the server has named.
 """
 
 from __future__ import annotations
@@ -13,8 +11,8 @@ import contextlib
 import dataclasses
 import ipaddress
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from typing import Any
 
 from scanner.netlink.queries import Entry
 from scanner.neutron.common.interfaces import Arguments, BridgeManager, Loop, Segment
@@ -23,82 +21,41 @@ from scanner.neutron.linuxbridge.l2population import FLOODING_MAC
 
 @dataclasses.dataclass
 class NetworkEntries:
+    vni: int
     told: dict[tuple[str, ...], Entry] = dataclasses.field(default_factory=dict)  # by `_place`
-    doubted: set[Entry] = dataclasses.field(default_factory=set)
-    dead: set[Entry] = dataclasses.field(default_factory=set)
-    doubted_at: float | None = None  # None until the kernel's entries have been read once
+    # Those that were last named before a reconnect, in which their removal may have been lost.
+    unconfirmed: set[Entry] = dataclasses.field(default_factory=set)
     # The places that Neutron is writing now, on the threads of the server's messages.
     changing: collections.Counter[tuple[str, ...]] = dataclasses.field(
         default_factory=collections.Counter
     )
 
+    def confirmed(self) -> set[Entry]:
+        """Return the entries that the server has named since the last start or reconnect."""
+        return set(self.told.copy().values()) - self.unconfirmed
+
     def at_rest(self) -> set[Entry]:
         """Return the entries that the kernel must have by now."""
-        return {entry for place, entry in self.told.copy().items() if place not in self.changing}
+        return {entry for entry in self.confirmed() if _place(entry) not in self.changing}
 
     def add(self, entry: Entry) -> None:
         self.told[_place(entry)] = entry
-        self.doubted.discard(entry)
-        self.dead.discard(entry)
+        self.unconfirmed.discard(entry)
 
     def remove(self, entry: Entry) -> None:
         """A late removal must not take out the entry for a port's new place."""
         if self.told.get(_place(entry)) == entry:
             del self.told[_place(entry)]
 
-    def doubt_leftovers(self, found: Set[Entry], macs: Collection[str], now: float) -> None:
-        """Take the entries that an earlier agent may have left. `macs` are some of Neutron's.
 
-        An operator's static entries lead to other hosts, and have another vendor's MACs.
-        """
-        vendors = {mac[:8] for mac in macs}
-        ours = {entry for entry in found if entry.mac[:8] in vendors}
-        hosts = {entry.address for entry in ours if not entry.is_neighbour}
-        ours |= found & {Entry(FLOODING_MAC, host) for host in hosts}
-        self.doubted |= ours - set(self.told.values())
-        self.doubted_at = now
+def settable(entries: Iterable[Entry], found: Set[Entry]) -> set[Entry]:
+    """Leave out the IPv6 neighbours, unless the device has some.
 
-    def doubt_every_entry(self, now: float) -> None:
-        self.doubted.update(self.told.copy().values())
-        self.doubted_at = self.doubted_at and now
-
-    def settle(self, asked: Set[Entry], dead: Set[Entry]) -> None:
-        """Take the server's answer about the doubted entries in `asked`."""
-        for entry in dead & self.doubted:
-            self.remove(entry)
-            self.dead.add(entry)
-        self.doubted -= asked
-
-
-class FarPort(NamedTuple):
-    """A port that is ACTIVE or in BUILD."""
-
-    mac: str
-    addresses: Collection[str]
-    is_here: bool
-    is_on_many_hosts: bool  # as an HA router's
-
-
-def find_dead(
-    doubted: Set[Entry], told: Set[Entry], ports: Collection[FarPort], are_all: bool
-) -> set[Entry]:
-    """`ports` are those with a doubted MAC, or with `are_all` all of the network's."""
-    by_mac = {port.mac: port for port in ports if not port.is_here or port.is_on_many_hosts}
-    dead = {
-        entry
-        for entry in doubted
-        if entry.mac != FLOODING_MAC
-        and (
-            entry.mac not in by_mac
-            or (entry.is_neighbour and entry.address not in by_mac[entry.mac].addresses)
-        )
-    }
-    # A host needs no flooding if each live port is known to be somewhere else.
-    places = {entry.mac: entry.address for entry in told - doubted if not entry.is_neighbour}
-    if are_all and all(mac in places and not port.is_on_many_hosts for mac, port in by_mac.items()):
-        hosts = {places[mac] for mac in by_mac}
-        dead |= {e for e in doubted if e.mac == FLOODING_MAC and e.address not in hosts}
-    return dead
+    Neutron turns IPv6 off on a VXLAN device, and from Linux 5.1 on the kernel then refuses them.
+    """
+    if any(map(_is_ipv6_neighbour, found)):
+        return set(entries)
+    return {entry for entry in entries if not _is_ipv6_neighbour(entry)}
 
 
 class Forwarding:
@@ -113,8 +70,22 @@ class Forwarding:
         self._manager = manager
         self._read = read
 
-    def of(self, network: str) -> NetworkEntries:
-        return self.networks.setdefault(network, NetworkEntries())
+    def of(self, network: str, vni: int) -> NetworkEntries:
+        return self.networks.setdefault(network, NetworkEntries(vni))
+
+    def left_by_others(self, network: str, vni: int, found: Set[Entry]) -> set[Entry]:
+        """Return those of `found` that the server sent for the networks that had `vni` before."""
+        left: set[Entry] = set()
+        for name, earlier in self.networks.copy().items():
+            if name != network and earlier.vni == vni:
+                earlier.told = {place: e for place, e in earlier.told.copy().items() if e in found}
+                left.update(earlier.told.values())
+        return left
+
+    def note_reconnect(self) -> None:
+        with self.lock:
+            for network in self.networks.copy().values():
+                network.unconfirmed = set(network.told.values())
 
     @contextlib.contextmanager
     def hearing(self, rpc: str, arguments: Arguments) -> Iterator[None]:
@@ -145,7 +116,7 @@ class Forwarding:
             hosts = {host: hosts[host] for host in hosts if host != self._manager.local_ip}
             if not (hosts and segment and segment.network_type == "vxlan"):
                 continue
-            network = self.of(name)
+            network = self.of(name, segment.segmentation_id)
             if is_update:
                 changes = [
                     (change, entry)
@@ -172,6 +143,8 @@ class Forwarding:
         """
         found = self._read(self._manager.get_vxlan_device_name(segment.segmentation_id))
         in_place = {entry for entry in found if _place(entry) not in network.changing}
+        sent = {e for host in hosts for port in hosts[host] for e in self._entries(host, *port)}
+        in_place |= sent - settable(sent, found)
         for host, ports in hosts.items():
             ports[:] = [p for p in ports if not in_place.issuperset(self._entries(host, *p))]
             in_place -= {entry for port in ports for entry in self._entries(host, *port)}
@@ -194,3 +167,7 @@ def _place(entry: Entry) -> tuple[str, ...]:
     if entry.is_neighbour:
         return (entry.address,)
     return (entry.mac, entry.address) if entry.mac == FLOODING_MAC else (entry.mac,)
+
+
+def _is_ipv6_neighbour(entry: Entry) -> bool:
+    return entry.is_neighbour and ":" in entry.address

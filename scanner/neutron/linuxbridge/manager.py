@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from scanner.core.text import describe
 from scanner.neutron.common.interfaces import Details
 from scanner.neutron.firewall.ebtables import Ebtables, empty_mac_chains_by_flushing
 
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     )
 else:
     _Base = object
+
+LOG = logging.getLogger(__name__)
 
 
 class LinuxBridgeMixin(_Base):  # type: ignore[misc]
@@ -62,6 +66,15 @@ class LinuxBridgeMixin(_Base):  # type: ignore[misc]
         stock = super().delete_unreferenced_arp_protection
         self.__found_running = frozenset(current_devices)
         self.ebtables.apply(lambda: stock(current_devices))
+
+    def add_fdb_ip_entry(self, mac: str, ip: str, interface: str) -> None:
+        """A refused IPv6 neighbour must not end the message, as it does under the stock agent."""
+        try:
+            super().add_fdb_ip_entry(mac, ip, interface)
+        except Exception as error:
+            if ":" not in ip:
+                raise
+            LOG.debug("%s takes no IPv6 neighbour: %s", interface, describe(error))
 
     def ensure_port_admin_state(self, tap_name: str, admin_state_up: bool) -> None:
         link = self.device_scanner.links_now([tap_name]).get(tap_name)

@@ -7,7 +7,7 @@ from scanner.neutron.linuxbridge.l2population import FLOODING_MAC, L2Population
 
 def test_a_late_removal_leaves_the_entry_for_a_ports_new_host():
     old, new = (Entry("fa:16:3e:00:00:01", host) for host in ("192.0.2.1", "192.0.2.2"))
-    entries = NetworkEntries()
+    entries = NetworkEntries(vni=1)
     entries.add(old)
     entries.add(new)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 
 from scanner.netlink.queries import Entry
+from scanner.neutron.common.interfaces import Details
 from scanner.neutron.host.state import (
     Action,
     Difference,
@@ -12,10 +13,21 @@ from scanner.neutron.host.state import (
     Observed,
     Verb,
 )
+from scanner.neutron.linuxbridge.forwarding import settable
+
+# A router's port has a tap on each of its hosts, and the entry rightly leads to the active one.
+_ON_MANY_HOSTS = (
+    "network:ha_router_replicated_interface",
+    "network:router_ha_interface",
+    "network:router_interface",
+    "network:router_interface_distributed",
+    "network:router_centralized_snat",
+    "network:router_gateway",
+)
 
 
 def is_tunnel_wired(network: Network, host: Observed) -> bool:
-    """Only then are its entries this network's (2, 4)."""
+    """Tell whether the VXLAN device serves this network. Only then are its entries touched."""
     link = host.links.get(network.uplink or "")
     is_vxlan = network.kind == "vxlan" and network.has_segment
     return bool(
@@ -24,16 +36,23 @@ def is_tunnel_wired(network: Network, host: Observed) -> bool:
 
 
 def in_entries(
-    network: Network, wanted: Set[Entry], dead: Set[Entry], found: Set[Entry]
+    network: Network, wanted: Set[Entry], stale: Set[Entry], found: Set[Entry]
 ) -> Iterator[Difference]:
-    """4: only an entry that the server has shown to be `dead` is deleted."""
     name, faults, remedy = network.uplink or "", [], []
-    if stale := found & dead:
-        faults.append(f"has {len(stale)} entries for ports that are gone")
+    if stale:
+        faults.append(f"has {len(stale)} entries of ports that are now here, or of an old network")
         remedy.append(Action(Verb.DELETE_ENTRIES, name, frozenset(stale)))
-    if missing := wanted - found:
+    if missing := settable(wanted, found) - found:
         faults.append(f"lacks {len(missing)} of its forwarding and neighbour entries")
         remedy.append(Action(Verb.ADD_ENTRIES, name, frozenset(missing)))
     if faults:
         what = f"{name} {' and '.join(faults)}"
         yield Difference(f"the entries of {name}", what, list(network.taps), remedy)
+
+
+def of_local_ports(ports: Iterable[Details], found: Set[Entry]) -> set[Entry]:
+    """Return the entries that lead away from `ports`, which are ACTIVE on this host."""
+    only_here = [port for port in ports if port["device_owner"] not in _ON_MANY_HOSTS]
+    macs = {port["mac_address"].lower() for port in only_here}
+    addresses = {fixed["ip_address"] for port in only_here for fixed in port["fixed_ips"]}
+    return {e for e in found if (e.address in addresses if e.is_neighbour else e.mac in macs)}
