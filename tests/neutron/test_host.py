@@ -15,13 +15,14 @@ from scanner.netlink.netfilter import Notice
 from scanner.netlink.queries import Entry, Queries, Tunnel
 from scanner.netlink.routing import Routing
 from scanner.neutron.common import root
-from scanner.neutron.firewall import flows
+from scanner.neutron.firewall import flows, saved
 from scanner.neutron.firewall.filters import Doubt
+from scanner.neutron.firewall.names import IPTABLES
 from scanner.neutron.host import kernel
 from scanner.neutron.host.compare.sets import in_sets
 from scanner.neutron.host.compare.tables import in_tables
 from scanner.neutron.host.remedies import Remedies
-from scanner.neutron.host.state import IPTABLES, Guests
+from scanner.neutron.host.state import Guests
 from scanner.neutron.host.tables import Tables
 from scanner.neutron.host.wanted import Wanted, sets
 from tests.neutron.stack import KINDS
@@ -99,7 +100,7 @@ def test_the_kernels_spelling_of_any_rule_of_neutrons_is_no_difference(firewall)
 
     for program in IPTABLES:
         assert differences(program, wanted_of(firewall, program)) == []
-    found = kernel.parse_sets(kernel.save_sets(sets(firewall)))
+    found = saved.parse_sets(saved.save_sets(sets(firewall)))
     assert list(in_sets(sets(firewall), found, {})) == [] != list(found)
 
 
@@ -139,14 +140,14 @@ def test_anti_spoofing_is_found_whole_and_is_mended(ours, harm):
     for number, fields in enumerate(PORTS):
         ours.setup_arp_spoofing_protection(f"tap{number}", port(f"tap{number}", **fields))
     wanted = Wanted(ours, None, None, ours).ebtables(ours.protected)
-    before, _ = kernel.read_tables("ebtables", is_nft=True)
+    before, _ = saved.read_tables("ebtables", is_nft=True)
     assert not differences("ebtables", wanted)
     run(f"ebtables='ebtables -t nat'; $ebtables {harm}")
     found = differences("ebtables", wanted)
     assert found
     mend(found, ours)
 
-    after, _ = kernel.read_tables("ebtables", is_nft=True)
+    after, _ = saved.read_tables("ebtables", is_nft=True)
     assert not differences("ebtables", wanted) and after["nat"].keys() == before["nat"].keys()
     if "66" in harm:
         assert "66 -j DROP" in after["nat"]["PREROUTING"][0]
@@ -159,7 +160,7 @@ def test_a_table_with_a_rule_of_nfts_own_is_not_taken_for_empty(firewall):
     (found,) = differences("iptables", wanted_of(firewall, "iptables"))
 
     assert "cannot be read" in found.what and not found.remedy
-    assert kernel.read_chains("iptables", "filter", {"INPUT"}) is None
+    assert saved.read_chains("iptables", "filter", {"INPUT"}) is None
 
 
 def test_the_kernel_tells_which_chains_changed_and_a_few_are_listed_alone(firewall, programs):

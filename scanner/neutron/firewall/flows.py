@@ -21,7 +21,8 @@ from scanner.neutron.common import root
 from scanner.neutron.common.interfaces import Firewall
 from scanner.neutron.firewall import spelling
 from scanner.neutron.firewall.filters import Doubt
-from scanner.neutron.host.state import IPTABLES, Table, short_id
+from scanner.neutron.firewall.names import IPTABLES, short_id
+from scanner.neutron.host.state import Table
 
 LOG = logging.getLogger(__name__)
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from scanner.neutron.common.interfaces import Details
-from scanner.neutron.firewall import ebtables
+from scanner.neutron.firewall import ebtables, saved
+from scanner.neutron.firewall.names import EBTABLES, Chains
 from scanner.neutron.firewall.spelling import is_same
-from scanner.neutron.host import kernel
-from scanner.neutron.host.state import EBTABLES, Chains
 
 
 def in_place(ports: Iterable[Details]) -> dict[str, Details]:
     """By device. The stock way would drop such a port's frames while it writes the same again."""
-    found = kernel.read_tables(EBTABLES, is_nft=False)[0]["nat"]
+    found = saved.read_tables(EBTABLES, is_nft=False)[0]["nat"]
     return {port["device"]: port for port in ports if _has_its_rules(port, found)}
 
 

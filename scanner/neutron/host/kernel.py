@@ -1,26 +1,16 @@
-"""Reads the host's settings and its firewall. It changes nothing."""
+"""Reads the host's settings, and listens to its firewall. It changes nothing."""
 
 from __future__ import annotations
 
 import io
-import logging
-import re
 import secrets
 import socket
 import struct
-from collections.abc import Iterable
 
-from scanner.core.text import describe
 from scanner.netlink import netfilter
 from scanner.netlink.queries import Queries
 from scanner.netlink.routing import Routing
 from scanner.neutron.common import root
-from scanner.neutron.firewall import spelling
-from scanner.neutron.host.state import EBTABLES
-
-LOG = logging.getLogger(__name__)
-
-Tables = dict[str, dict[str, list[str]]]  # by table and chain
 
 _CREDENTIALS = struct.Struct("=iii")  # pid, uid, gid
 
@@ -61,86 +51,3 @@ def pass_notices(name: str) -> None:
         agent.connect(f"\0{name}")
         notices = netfilter.listen()
         socket.send_fds(agent, [b"\0"], [notices.fileno()])
-
-
-def uses_nft(program: str) -> bool:
-    try:
-        return "nf_tables" in root.execute([program, "-V"])
-    except (RuntimeError, OSError):  # a host that uses no such table need not have the program
-        return False
-
-
-def read_tables(program: str, is_nft: bool) -> tuple[Tables, dict[str, str]]:
-    """Return the tables that `program` can print, and why it cannot print the others."""
-    if program != EBTABLES:
-        text = root.execute([f"{program}-save"])
-    elif is_nft:  # where a listing would write
-        text = root.execute(["ebtables-nft-save"])
-    else:
-        text = _as_saved(root.execute(["ebtables", "-t", "nat", "--concurrent", "-L"]))
-    tables: Tables = {}
-    for name, lines in re.findall(r"^\*(\w+)\n((?:[:-].*\n)*)", text, re.M):
-        tables[name] = _chains(lines, program)
-    why = "it holds a rule that only nft can show, so delete that one with nft"
-    return tables, dict.fromkeys(re.findall(r"^# Table `(\w+)' .*incompatible", text, re.M), why)
-
-
-def read_chains(program: str, table: str, chains: set[str]) -> dict[str, list[str]] | None:
-    """Return a few chains, at a cost that does not grow with the table, or None if that fails."""
-    script = "\n".join([f"*{table}", *(f"-S {chain}" for chain in chains), "COMMIT", ""])
-    try:
-        text = root.execute([f"{program}-restore", "--noflush"], script)
-    except RuntimeError as error:
-        LOG.debug("Cannot list single chains: %s", describe(error))
-        return None
-    found = _chains(re.sub(r"^-[NP] ", ":", text, flags=re.M), program)
-    return found if found.keys() == chains and "incompatible" not in text else None
-
-
-def save_sets(names: Iterable[str]) -> str:
-    """Other programs' sets can be huge, so they are read only if one of `names` is gone."""
-    try:
-        return root.execute(["ipset", "restore"], "".join(f"save {name}\n" for name in names))
-    except RuntimeError:
-        return root.execute(["ipset", "save"])
-
-
-def parse_sets(text: str) -> dict[str, dict[str, bool]]:
-    """Return each member of each of Neutron's sets, and whether it matches."""
-    sets: dict[str, dict[str, bool]] = {}
-    for line in text.splitlines():
-        verb, name, *words = line.split()
-        if verb == "create":
-            sets[name] = {}
-        elif name.startswith("NIPv"):
-            sets[name][spelling.member(words[0])] = "nomatch" not in words
-    return sets
-
-
-def _chains(lines: str, program: str) -> dict[str, list[str]]:
-    chains: dict[str, list[str]] = {}
-    dropping = []
-    for line in lines.splitlines():
-        if line.startswith(":"):
-            name, policy, *_ = [*line[1:].split(), ""]
-            chains[name] = []
-            dropping += [name] * (policy == "DROP" and program == EBTABLES and not name.isupper())
-        elif line.startswith("-A "):
-            name, _, rule = line[3:].partition(" ")
-            chains.setdefault(name, []).append(rule.strip())
-    for name in dropping:  # ebtables-nft shows a last DROP now as a rule, now as the policy
-        if chains[name][-1:] != ["-j DROP"]:
-            chains[name].append("-j DROP")
-    return chains
-
-
-def _as_saved(listing: str) -> str:
-    """ebtables-legacy has no dependable program for saving."""
-    lines, chain = ["*nat"], ""
-    for line in listing.splitlines():
-        if header := re.match(r"Bridge chain: (\S+), entries: \d+, policy: (\w+)", line):
-            chain = header[1]
-            lines.append(f":{chain} {header[2]}")
-        elif line.startswith("-"):
-            lines.append(f"-A {chain} {line}")
-    return "\n".join([*lines, ""])

@@ -13,8 +13,9 @@ from scanner.core.retry import Clock
 from scanner.devices import LoopScanner
 from scanner.netlink.monitor import InMemory
 from scanner.netlink.namespace import Netns
+from scanner.neutron.firewall.names import IPTABLES
 from scanner.neutron.host.kernel import Kernel
-from scanner.neutron.host.state import HIDING, IPTABLES, Bridge, Network, Observed, Use
+from scanner.neutron.host.state import HIDING, Bridge, Network, Observed, Use
 
 # Seconds. A bridge that is being deleted lets go of its ports first.
 _TAKEN_OFF_AFTER = 1.0

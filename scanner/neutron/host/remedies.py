@@ -11,8 +11,9 @@ from collections.abc import Iterable, Sequence
 from scanner.netlink.queries import Entry
 from scanner.neutron.common.interfaces import BridgeManager
 from scanner.neutron.common.root import execute
+from scanner.neutron.firewall.names import EBTABLES
 from scanner.neutron.host.links import Links
-from scanner.neutron.host.state import EBTABLES, HIDING, Action
+from scanner.neutron.host.state import HIDING, Action
 from scanner.neutron.linuxbridge.l2population import FLOODING_MAC
 from scanner.neutron.linuxbridge.qos import Policies
 

@@ -18,8 +18,9 @@ from scanner.core.text import describe, printable
 from scanner.neutron.common.interfaces import BridgeManager, StockLoop
 from scanner.neutron.firewall import applies, flows
 from scanner.neutron.firewall.filters import Doubt, Filters
+from scanner.neutron.firewall.names import EBTABLES, IPTABLES
 from scanner.neutron.host.remedies import Remedies
-from scanner.neutron.host.state import EBTABLES, IPTABLES, Action, Difference
+from scanner.neutron.host.state import Action, Difference
 from scanner.neutron.host.survey import ENTRIES, FIREWALL, LIMITS, LINKS, SETS, BusyError, Survey
 from scanner.neutron.pipeline.steps import Steps
 

@@ -7,20 +7,11 @@ from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from scanner.core.link import Link
-from scanner.core.ports import DEVICE_PREFIX
 from scanner.netlink.queries import Tunnel
+from scanner.neutron.firewall.names import Chains
 
-IPTABLES = "iptables", "ip6tables"
-EBTABLES = "ebtables"
 # What os-vif sets on a bridge that it makes, so that guests cannot reach the host through it.
 HIDING = {"disable_ipv6": ("ipv6", 1), "arp_ignore": ("ipv4", 1), "arp_announce": ("ipv4", 2)}
-
-Chains = Mapping[str, Sequence[str]]  # one table: the rules of each chain, without "-A CHAIN"
-
-
-def short_id(tap: str) -> str:
-    """Return the part of its port's id that the name of an iptables chain has room for."""
-    return tap[len(DEVICE_PREFIX) :][:10]
 
 
 class Network(NamedTuple):

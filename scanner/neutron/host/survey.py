@@ -13,7 +13,9 @@ from scanner.core.text import describe, listing
 from scanner.netlink.netfilter import Notices
 from scanner.netlink.queries import Entry
 from scanner.neutron.common.interfaces import BridgeManager, StockLoop
+from scanner.neutron.firewall import saved
 from scanner.neutron.firewall.filters import Filters
+from scanner.neutron.firewall.names import EBTABLES, IPTABLES
 from scanner.neutron.host import kernel, wanted
 from scanner.neutron.host.compare.entries import in_entries, is_tunnel_wired, of_local_ports
 from scanner.neutron.host.compare.limits import in_limits
@@ -21,7 +23,7 @@ from scanner.neutron.host.compare.links import in_links
 from scanner.neutron.host.compare.sets import in_sets
 from scanner.neutron.host.compare.tables import in_tables
 from scanner.neutron.host.links import Links
-from scanner.neutron.host.state import EBTABLES, IPTABLES, Difference, Network, Observed, Table
+from scanner.neutron.host.state import Difference, Network, Observed, Table
 from scanner.neutron.host.tables import Tables
 from scanner.neutron.linuxbridge.forwarding import Forwarding
 from scanner.neutron.pipeline.backlog import Backlog
@@ -133,7 +135,7 @@ class Survey:
         return self.wanted.iptables(firewall, program)
 
     def _listen(self) -> None:
-        with_nft, why = {program for program in PROGRAMS if kernel.uses_nft(program)}, ""
+        with_nft, why = {program for program in PROGRAMS if saved.uses_nft(program)}, ""
         try:
             self._notices = self.kernel.listen() if with_nft else None
         except (OSError, RuntimeError) as error:
@@ -170,10 +172,10 @@ class Survey:
         if not (firewall and firewall.ipset.ipset_sets):
             return []
         members = {name: list(addresses) for name, addresses in firewall.ipset.ipset_sets.items()}
-        text = kernel.save_sets(members)
+        text = saved.save_sets(members)
         if (text, members) == self._sound_sets:  # large groups are slow to compare
             return []
-        sets = wanted.sets(firewall), kernel.parse_sets(text), wanted.set_users(firewall)
+        sets = wanted.sets(firewall), saved.parse_sets(text), wanted.set_users(firewall)
         found = list(in_sets(*sets))
         self._sound_sets = None if found else (text, members)
         return found

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 from scanner.core.text import describe
 from scanner.netlink.netfilter import Notice
-from scanner.neutron.host import kernel
+from scanner.neutron.firewall import saved
+from scanner.neutron.firewall.names import EBTABLES
 from scanner.neutron.host.compare import chains
-from scanner.neutron.host.state import EBTABLES, Found, Table
+from scanner.neutron.host.state import Found, Table
 
 _FEW_CHAINS = 10  # more take about as long to list as all do
 
@@ -20,7 +21,7 @@ class Tables:
         self.program = program
         self.is_nft = is_nft
         self.sends_notices = sends_notices
-        self._found: kernel.Tables = {}
+        self._found: saved.Tables = {}
         self._unreadable: dict[str, str] = {}
         self._writers: dict[tuple[str, str | None], str] = {}
         self._is_outdated = True
@@ -61,7 +62,7 @@ class Tables:
         if wanted and (self._is_outdated or not all(map(self._patch, list(self._changed)))):
             self._is_outdated, self._changed, self._is_patched = False, {}, False
             try:
-                self._found, self._unreadable = kernel.read_tables(self.program, self.is_nft)
+                self._found, self._unreadable = saved.read_tables(self.program, self.is_nft)
             except (RuntimeError, OSError) as error:
                 self._found, self._unreadable = {}, dict.fromkeys(wanted, describe(error))
             for table in wanted:
@@ -74,7 +75,7 @@ class Tables:
         while few := {chain for chain in changed if self._is_watched(table, chain)}:
             if self.program == EBTABLES or len(few) > _FEW_CHAINS:
                 return False
-            if (listed := kernel.read_chains(self.program, table, few)) is None:
+            if (listed := saved.read_chains(self.program, table, few)) is None:
                 return False
             self._found.setdefault(table, {}).update(listed)
             self._is_patched = True

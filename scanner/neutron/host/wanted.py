@@ -19,8 +19,9 @@ from scanner.neutron.common.interfaces import (
 )
 from scanner.neutron.firewall import ebtables, spelling
 from scanner.neutron.firewall.answers import remote_of
+from scanner.neutron.firewall.names import IPTABLES
 from scanner.neutron.host.kernel import Kernel
-from scanner.neutron.host.state import IPTABLES, Guests, Jumps, Network, Table
+from scanner.neutron.host.state import Guests, Jumps, Network, Table
 from scanner.neutron.pipeline.steps import Steps, segment_of
 
 # Without its zones a connection is tracked in the wrong place, so those are restored first.

@@ -6,6 +6,7 @@ import ipaddress
 import re
 from collections.abc import Iterator
 
+from scanner.neutron.firewall.names import Chains, short_id
 from scanner.neutron.firewall.spelling import options, target
 from scanner.neutron.host.compare.chains import (
     DROPS,
@@ -15,7 +16,7 @@ from scanner.neutron.host.compare.chains import (
     key_of,
     may_name,
 )
-from scanner.neutron.host.state import Chains, Guests, Table, short_id
+from scanner.neutron.host.state import Guests, Table
 
 _LINK_FLAGS = "-i", "-o", "--physdev-in", "--physdev-out"
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from scanner.neutron.firewall.names import Chains
 from scanner.neutron.firewall.spelling import Options, is_same, options, target
-from scanner.neutron.host.state import Chains, Guests, Jumps, Table
+from scanner.neutron.host.state import Guests, Jumps, Table
 
 SHARED_CHAIN = "neutron-filter-top"
 DROPS = {"DROP", "REJECT"}

@@ -6,17 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 
 from scanner.core.ports import DEVICE_PREFIX
+from scanner.neutron.firewall.names import EBTABLES, short_id
 from scanner.neutron.host.compare import blocks, chains
-from scanner.neutron.host.state import (
-    EBTABLES,
-    Action,
-    Difference,
-    Found,
-    Guests,
-    Table,
-    Verb,
-    short_id,
-)
+from scanner.neutron.host.state import Action, Difference, Found, Guests, Table, Verb
 
 # Where an ACCEPT above Neutron's jumps would take a guest past its zone, filters or anti-spoofing.
 _GUARDED = {"raw": ["PREROUTING"], "filter": ["FORWARD"], (EBTABLES, "nat"): ["PREROUTING"]}
