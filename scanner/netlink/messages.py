@@ -103,6 +103,12 @@ def read_link(kind: int, body: bytes, scope: Scope | None) -> Update | None:
     return ifindex, None if scope and not scope.takes_kind(link) else link
 
 
+def link_attributes(body: bytes, *wanted: int) -> list[bytes]:
+    """Return the values of some of a link message's attributes. A missing one is empty."""
+    spans = _spans(body)
+    return [body[spans[tag]] if tag in spans else b"" for tag in wanted]
+
+
 def _spans(body: bytes) -> dict[int, slice]:
     """Return where each attribute's value lies.
 
@@ -152,6 +158,16 @@ def attribute(attributes: bytes, wanted: int) -> bytes | None:
             return attributes[at + 4 : at + length]
         at += (max(length, 4) + 3) & ~3
     return None
+
+
+def attributes_by_tag(attributes: bytes) -> dict[int, bytes]:
+    """Return the value of each attribute."""
+    found, at = {}, 0
+    while at + 4 <= len(attributes):
+        length, tag = _ATTRIBUTE.unpack_from(attributes, at)
+        found[tag & _TYPE_MASK] = attributes[at + 4 : at + length]
+        at += (max(length, 4) + 3) & ~3
+    return found
 
 
 def pack(tag: int, value: bytes) -> bytes:
