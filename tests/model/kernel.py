@@ -3,7 +3,7 @@
 import collections
 import re
 
-from scanner.netlink.queries import Entry, Tunnel
+from scanner.netlink.queries import Entry, LinkSettings, Tunnel
 from scanner.netlink.routing import Use
 from scanner.testing import FakeNamespace
 from tests.model.netfilter import Netfilter
@@ -22,6 +22,13 @@ class Kernel:
         self.forwarding = collections.defaultdict(set)  # (MAC, its host's address)
         self.neighbours = collections.defaultdict(dict)
         self.tunnels = {}
+        self.more_settings = collections.defaultdict(dict)  # the fields of `LinkSettings`
+        self.qdisc_kinds = collections.defaultdict(dict)
+        self.altnames = {}  # each with its link's name
+        self.unreachable = set()  # far hosts
+        self.files = {}  # numbers under /proc and /sys, by path
+        self.neighbour_limits = []
+        self.outputs = {}  # what a command prints, or the error that it raises
         self.switches = {"iptables": 1, "ip6tables": 1}
         self.cuts = []  # (address, TCP or None for all, remote address or None)
         self.checked_flows = []  # the addresses whose connections were judged by their rules
@@ -89,7 +96,7 @@ class Kernel:
         if bridge not in self.links:
             self.add(bridge, "bridge", up=True)
             self.settings_of(bridge).update(HIDDEN)
-        self.add(port.device, master=bridge, up=True)
+        self.add(port.device, master=bridge, up=True, carrier=True)
 
     def rules(self, program="iptables"):
         return self.netfilter.rules(program)
@@ -138,6 +145,10 @@ class Kernel:
 
     def execute(self, command, process_input=None, **_):
         program, *words = command
+        if isinstance(output := self.outputs.get(" ".join(command)), Exception):
+            raise output
+        if output is not None or program == "nft":
+            return output or ""
         if program == "sysctl":
             for name, setting, value in re.findall(r"conf/(\S+)/(\w+)=(\d)", " ".join(words)):
                 self.settings_of(name)[setting] = int(value)
@@ -196,6 +207,8 @@ class Kernel:
         return self.netfilter
 
     def number(self, path):
+        if path in self.files or "/netfilter/" in path or "/refcnt" in path:
+            return self.files.get(path)
         if "bridge-nf-call" in path:
             return self.switches.get(path.rpartition("-")[2])
         name, setting = path.replace("/bridge/", "/").split("/")[-2:]
@@ -214,6 +227,21 @@ class Kernel:
     def entries(self, ifindex):
         neighbours = {Entry(mac, ip, True) for ip, mac in self.neighbours[ifindex].items()}
         return {Entry(*entry) for entry in self.forwarding[ifindex]} | neighbours
+
+    def link_settings(self):
+        return [LinkSettings(x, **self.more_settings[x.ifindex]) for x in self.links.values()]
+
+    def qdiscs(self):
+        return self.qdisc_kinds
+
+    def real_name(self, name):
+        return self.altnames.get(name, name)
+
+    def has_route(self, source, destination):
+        return destination not in self.unreachable
+
+    def neighbour_tables(self):
+        return self.neighbour_limits
 
     def _all_uses(self):
         return [use for link in self.addresses_on.items() for use in self._as_uses(*link)]

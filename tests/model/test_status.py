@@ -90,7 +90,7 @@ def test_it_names_the_affected_ports_at_once_and_none_once_they_are_mended(
     ("link", "change", "words"),
     [
         ("tap", {"master": None}, "is on no bridge; unless it was isolated on purpose, run: ip"),
-        ("tap", {"master": "brqflat"}, "is on brqflat"),
+        ("tap", {"master": "brqflat"}, "is on brqflat; unless that is meant, hard-reboot"),
         ("bond0", {"carrier": False}, "the uplink bond0 has no carrier"),
         ("bond0", {"up": False}, "the uplink bond0 is down"),
     ],
@@ -179,3 +179,28 @@ def test_one_port_is_found_by_what_a_ticket_has_and_shows_its_path(cloud, vms):
     ]
     assert "1 rules of the groups [db]" in row["filters"]
     assert vm.mac in row["anti_spoofing"] and vm.address in row["anti_spoofing"]
+
+
+@pytest.mark.parametrize(("network", "link"), [("flat", "eth1"), ("vlan", "bond0")])
+def test_a_mapping_may_name_an_altname(cloud, vms, network, link):
+    kernel = cloud.kernel
+    kernel.namespace.set(link, name="enp3s0")
+    kernel.links["enp3s0"], kernel.altnames[link] = kernel.links.pop(link), "enp3s0"
+    kernel.set("enp3s0")
+    cloud.run(30)
+    assert not cloud.status()["why"]
+
+    kernel.set("enp3s0", carrier=False)
+    assert "the uplink enp3s0 has no carrier" in cloud.status()["why"]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("tap0099", "tun"), ("tap00990000000", "wireguard")])
+def test_no_command_is_given_for_a_link_that_only_has_a_ports_name(cloud, vms, name, kind):
+    port = Port(99, "net1", [])
+    port.device = name
+    cloud.server.add(port)
+    cloud.kernel.add(name, kind, up=True)
+    cloud.run(5)
+
+    why = cloud.status()["why"]
+    assert f"{name} is on no bridge; it may be no guest's" in why and "ip link" not in why

@@ -36,6 +36,7 @@ class Links:
     def __init__(self, kernel: Kernel, netns: Netns | InMemory, clock: Clock) -> None:
         self.scanner = LoopScanner(None, "name", netns, also_report=["carrier"])
         self.put_back: set[str] = set()
+        self.changes = 0  # how often links have changed
         # The caller clears these three.
         self.has_changed = self.has_a_tunnel_changed = False
         self.broken: set[str] = set()  # the links that went, are down, or have left a bridge
@@ -69,6 +70,7 @@ class Links:
             for link in changes.links.values():
                 self._note(link)
             self.has_changed = True
+            self.changes += 1
         for use in uses:
             if name := self._names.get(use.ifindex) or names.get(use.ifindex) or "":
                 level = Use.LEARNT if use.is_learnt else Use.CONFIGURED

@@ -31,6 +31,8 @@ class Network(NamedTuple):
     tunnel: Tunnel | None = None
     local_ip: str | None = None
     has_segment: bool = True  # not once a newer network has the same VNI, VLAN or flat uplink
+    mapping: str | None = None  # `parent` as the config has it, which may be an altname
+    misnamed: Collection[str] = ()  # the taps whose names hold only the start of their ports' ids
 
 
 class Use(enum.IntEnum):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import ipaddress
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
-from scanner.core.ports import bridge_of
+from scanner.core.ports import bridge_of, device_of
 from scanner.netlink.queries import Tunnel
 from scanner.neutron.common.interfaces import (
     BridgeManager,
@@ -45,14 +45,19 @@ class Wanted:
         self._spoofing: dict[str, tuple[Details, dict[str, list[str]]]] = {}
         self._tunnel: tuple[str, Tunnel] | None = None  # the config's, with its local address
         self._vlan_names: dict[tuple[str, int], str] = {}  # Neutron logs each shortening
+        self._real_names: dict[str, str] = {}  # of the mappings' links, as of the last `networks`
 
     def networks(self, firewall: Firewall | None) -> list[Network]:
-        """Return those with a wired port, unless the server has taken that port back."""
-        ports: dict[str, dict[str, Details]] = collections.defaultdict(dict)
-        for device, port in self._steps.ports.items():
-            if port.is_plugged and not port.is_given_up:
-                ports[port.details["network_id"]][device] = port.details
-        return [self._network(taps, firewall) for taps in ports.values()]
+        """Return those with a wired port, unless the server has taken that port back.
+
+        Where two segments of one share a bridge, it has that of the port that was fetched last.
+        """
+        bridges = self._bridge_manager.bridge_mappings if self._bridge_manager else {}
+        return self._grouped(firewall, lambda port: bridges.get(port["physical_network"]))
+
+    def segments(self, firewall: Firewall | None) -> list[Network]:
+        """Return the same, but with one for each segment."""
+        return self._grouped(firewall, segment_of)
 
     def guests(self, firewall: Firewall | None, uplinks: Collection[str]) -> Guests:
         ports = firewall.filtered_ports if firewall else self._protected()
@@ -86,13 +91,29 @@ class Wanted:
         unknown = {prefix + tap for tap in undecided for prefix in ebtables.PREFIXES}
         return {"nat": Table(chains, jumps, ebtables.PREFIXES, unknown)} if protected else {}
 
+    def _grouped(
+        self, firewall: Firewall | None, part_of: Callable[[Details], object]
+    ) -> list[Network]:
+        self._real_names = {}
+        ports: dict[object, dict[str, Details]] = collections.defaultdict(dict)
+        for device, port in self._steps.ports.items():
+            if port.is_plugged and not port.is_given_up:
+                ports[port.details["network_id"], part_of(port.details)][device] = port.details
+        return [self._network(taps, firewall) for taps in ports.values()]
+
+    def _real_name(self, mapping: str | None) -> str | None:
+        """A mapping may name an altname, and the kernel reports a link by its own name."""
+        if mapping and mapping not in self._real_names:
+            self._real_names[mapping] = self._kernel.queries.real_name(mapping)
+        return mapping and self._real_names[mapping]
+
     def _protected(self) -> dict[str, Details]:
         return self._bridge_manager.protected.copy() if self._bridge_manager else {}
 
     def _bridge(self, tap: str, port: Details) -> str:
         known = self._steps.ports.get(tap)
         mappings = self._bridge_manager.bridge_mappings if self._bridge_manager else {}
-        mapped = known and mappings.get(known.details["physical_network"])
+        mapped = known and self._real_name(mappings.get(known.details["physical_network"]))
         return str(mapped or bridge_of(port["network_id"]))
 
     def _table(self, table: IptablesTable) -> Table:
@@ -107,6 +128,7 @@ class Wanted:
     def _network(self, ports: Mapping[str, Details], firewall: Firewall | None) -> Network:
         manager, details = self._bridge_manager, list(ports.values())[-1]  # the one fetched last
         kind, physical, number = segment_of(details)
+        mapping = self._manager.interface_mappings.get(physical)
         network = Network(
             id=details["network_id"],
             kind=kind,
@@ -115,7 +137,8 @@ class Wanted:
             bridge=None,
             is_mapped=False,
             uplink=None,
-            parent=self._manager.interface_mappings.get(physical),
+            parent=self._real_name(mapping),
+            mapping=mapping,
             taps={device: port["admin_state_up"] for device, port in ports.items()},
         )
         if not manager:
@@ -125,10 +148,11 @@ class Wanted:
         network = network._replace(
             bridge=manager.get_bridge_name(network.id),
             filtered=filtered,
+            misnamed=[tap for tap, port in ports.items() if tap != device_of(port["port_id"])],
             programs=_programs(firewall) if firewall and filtered else frozenset(),
             has_segment=kind == "local" or owner == network.id,
         )
-        if mapped := manager.bridge_mappings.get(physical):
+        if mapped := self._real_name(manager.bridge_mappings.get(physical)):
             return network._replace(bridge=mapped, is_mapped=True, parent=None)
         if kind == "vxlan":
             local_ip, tunnel = self._tunnel = self._tunnel or self._read_tunnel(manager)
@@ -138,8 +162,8 @@ class Wanted:
                 tunnel=tunnel,
                 local_ip=local_ip,
             )
-        if kind == "vlan" and network.parent:
-            if (vlan := (network.parent, number)) not in self._vlan_names:
+        if kind == "vlan" and mapping:
+            if (vlan := (mapping, number)) not in self._vlan_names:
                 self._vlan_names[vlan] = manager.get_subinterface_name(*vlan)
             return network._replace(uplink=self._vlan_names[vlan])
         return network._replace(uplink=network.parent)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Set
 
 from scanner.core.link import Link
@@ -95,8 +96,21 @@ class _Network:
                 what, command = f"is on {master or 'no bridge'}", f"master {self.name}"
             else:
                 continue
-            advice = f"unless it was isolated on purpose, run: ip link set {name} {command}"
+            advice = self._why_no_command(link) or (
+                f"unless it was isolated on purpose, run: ip link set {shlex.quote(name)} {command}"
+            )
             yield Difference(tap, f"the tap {name} {what}", [tap], (), advice)
+
+    def _why_no_command(self, link: Link) -> str | None:
+        """A link that is not surely its port's must not be joined to that network's guests."""
+        if not self.name:
+            return None
+        # The server takes any start of an id, so a link called tap1 is given someone's port.
+        if link.name in self.wanted.misnamed or link.kind not in ("tun", "veth"):
+            return "it may be no guest's, and only have a name that fits a port; if so, rename it"
+        if not self.wanted.has_segment or self._master_of(link) not in (None, self.name):
+            return "unless that is meant, hard-reboot its server, which plugs it anew"
+        return None
 
     def _in_parent(self) -> Difference | None:
         """2: these are only named."""
@@ -207,7 +221,7 @@ class _Network:
             if uplink is None:
                 faults.append(f"{wanted.uplink} is gone")
                 mtu = wanted.mtu and min(wanted.mtu, self._largest_mtu())
-                segment = wanted.kind, wanted.parent, wanted.segmentation_id, mtu
+                segment = wanted.kind, wanted.mapping or wanted.parent, wanted.segmentation_id, mtu
                 remedy.append(Action(Verb.MAKE_UPLINK, wanted.uplink, segment))
             elif self._master_of(uplink) != self.name:
                 faults.append(f"{uplink.name} is off its bridge")
