@@ -18,6 +18,7 @@ class Port:
     status: str = "DOWN"
     shared_addresses: tuple = ()
     profile: dict = None
+    network_policy: str = None
     host: str = HOST  # a far port has the address of its host's tunnel
 
     def __post_init__(self):
@@ -43,7 +44,8 @@ class Port:
         fields["allowed_address_pairs"] = [Object(**p) for p in fields["allowed_address_pairs"]]
         return Object(
             **fields,
-            **dict.fromkeys(("qos_policy_id", "qos_network_policy_id")),
+            qos_policy_id=None,
+            qos_network_policy_id=self.network_policy,
             fixed_ips=[Object(ip_address=self.address)],
             security_group_ids=set(self.groups),
             bindings=[Object(host=self.host, status="ACTIVE", profile=self.profile)],
@@ -219,6 +221,7 @@ class Server:
             **port.fields,
             **dict(zip(fields, self.segments[port.network])),
             "port_id": port.id,
+            "network_qos_policy_id": port.network_policy,  # as Neutron 20 calls it
             "fixed_ips": [{"ip_address": port.address}],
             "mtu": self.mtus[port.network],
         }

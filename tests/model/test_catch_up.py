@@ -244,3 +244,20 @@ def test_deleted_entries_come_back_without_the_server(cloud, ports):
     cloud.run(27)
 
     assert (entries(cloud), neighbours(cloud)) == before and not cloud.server.calls
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"shared_addresses": ["2001:db8::/ffff:ffff::", "10.7.0.0/0.0.0.255"]},
+        {"network_policy": "slow"},
+    ],
+)
+def test_an_odd_port_neither_stops_the_catch_up_nor_is_taken_for_changed(cloud, ports, odd):
+    cloud.boot(groups=["db"], **odd)
+    cloud.run(5)
+    cloud.server.events.clear()
+    cloud.lose_messages(lambda: cloud.server.update(ports[0], is_enabled=False))
+    cloud.run(30)
+
+    assert cloud.server.events.keys() == {ports[0].device} and not cloud.damage()

@@ -8,7 +8,6 @@ report, which changes nothing on a port that has just been read as ACTIVE.
 from __future__ import annotations
 
 import collections
-import ipaddress
 import logging
 import math
 import random
@@ -20,11 +19,13 @@ from scanner.core.retry import Clock, RetryPolicy
 from scanner.core.text import describe, listing
 from scanner.neutron.catchup import trunks
 from scanner.neutron.catchup.reader import Reader, is_bound_here
+from scanner.neutron.common.addresses import plain_mac, plain_network
 from scanner.neutron.common.interfaces import Details, StockLoop
 from scanner.neutron.common.jobs import Call, Job, Jobs
 from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.host.compare.links import left_alone
 from scanner.neutron.host.survey import Survey
+from scanner.neutron.linuxbridge.qos import network_policy_id_of
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.steps import Port, Steps, this_host
 from scanner.neutron.pipeline.table import Step
@@ -173,11 +174,11 @@ def _wiring(details: Details) -> tuple[object, ...]:
     pairs = details.get("allowed_address_pairs") or ()
     return (
         *map(details.get, ("admin_state_up", "device_owner")),
-        details["mac_address"].lower(),
-        *map(details.get, ("qos_policy_id", "qos_network_policy_id")),
+        plain_mac(details["mac_address"]),
+        *(details.get("qos_policy_id"), network_policy_id_of(details)),
         details.get("port_security_enabled", True),
         {fixed["ip_address"] for fixed in details.get("fixed_ips", ())},
-        {(pair["mac_address"].lower(), _network(pair["ip_address"])) for pair in pairs},
+        {(plain_mac(pair["mac_address"]), plain_network(pair["ip_address"])) for pair in pairs},
     )
 
 
@@ -185,18 +186,14 @@ def _wiring_now(port: Any) -> tuple[object, ...]:
     """The same, of Neutron's object."""
     pairs = port.allowed_address_pairs or ()
     return (
-        *(port.admin_state_up, port.device_owner, str(port.mac_address).lower()),
+        *(port.admin_state_up, port.device_owner, plain_mac(port.mac_address)),
         *(port.qos_policy_id, port.qos_network_policy_id),
         port.security.port_security_enabled if port.security else True,
         {str(fixed.ip_address) for fixed in port.fixed_ips or ()},
-        {(str(pair.mac_address).lower(), _network(pair.ip_address)) for pair in pairs},
+        {(plain_mac(pair.mac_address), plain_network(pair.ip_address)) for pair in pairs},
     )
 
 
 def _is_migrating(port: Any) -> bool:
     """If such a port has moved by then, the server tells Nova of our report, as of a plug."""
     return any((binding.profile or {}).get("migrating_to") for binding in port.bindings or ())
-
-
-def _network(address: object) -> object:
-    return ipaddress.ip_network(str(address), strict=False)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from scanner.core.text import describe, printable
+from scanner.neutron.common.addresses import with_plain_pairs
 from scanner.neutron.common.interfaces import Details
 from scanner.neutron.common.root import execute
 
@@ -118,7 +119,7 @@ def rules(details: Details) -> dict[str, list[str]]:
     chains: dict[str, list[str]] = {}
     if details.get("port_security_enabled", True) and not net.is_port_trusted(details):
         protect = arp_protect.setup_arp_spoofing_protection
-        changes = {_ALL_LINES: lambda: protect(details["device"], details)}
+        changes = {_ALL_LINES: lambda: protect(details["device"], with_plain_pairs(details))}
         for verb, chain, *rule in _collect(changes, is_table_empty=True):
             found = chains.setdefault(chain, [])
             if verb in ("-A", "-I"):

@@ -15,6 +15,9 @@ LOG = logging.getLogger(__name__)
 
 Tables = dict[str, dict[str, list[str]]]  # by table and chain
 
+# A table that only "contains incompatible base-chains" is printed all the same.
+_UNPRINTED = re.compile(r"^# Table `(\w+)' is incompatible", re.MULTILINE)
+
 
 def uses_nft(program: str) -> bool:
     try:
@@ -35,7 +38,7 @@ def read_tables(program: str, is_nft: bool) -> tuple[Tables, dict[str, str]]:
     for name, lines in re.findall(r"^\*(\w+)\n((?:[:-].*\n)*)", text, re.M):
         tables[name] = _chains(lines, program)
     why = "it holds a rule that only nft can show, so delete that one with nft"
-    return tables, dict.fromkeys(re.findall(r"^# Table `(\w+)' .*incompatible", text, re.M), why)
+    return tables, dict.fromkeys(_UNPRINTED.findall(text), why)
 
 
 def read_chains(program: str, table: str, chains: set[str]) -> dict[str, list[str]] | None:
@@ -47,7 +50,7 @@ def read_chains(program: str, table: str, chains: set[str]) -> dict[str, list[st
         LOG.debug("Cannot list single chains: %s", describe(error))
         return None
     found = _chains(re.sub(r"^-[NP] ", ":", text, flags=re.M), program)
-    return found if found.keys() == chains and "incompatible" not in text else None
+    return found if found.keys() == chains and not _UNPRINTED.search(text) else None
 
 
 def save_sets(names: Iterable[str]) -> str:

@@ -8,8 +8,9 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from scanner.core.text import describe
+from scanner.neutron.common.addresses import with_plain_pairs
 from scanner.neutron.common.interfaces import Details
-from scanner.neutron.firewall.ebtables import Ebtables, empty_mac_chains_by_flushing
+from scanner.neutron.firewall.ebtables import Change, Ebtables, empty_mac_chains_by_flushing
 
 if TYPE_CHECKING:
     from neutron.plugins.ml2.drivers.linuxbridge.agent.linuxbridge_neutron_agent import (
@@ -44,17 +45,20 @@ class LinuxBridgeMixin(_Base):  # type: ignore[misc]
 
     def try_to_protect_all(self, ports: Collection[Details]) -> bool:
         """Set several devices' anti-spoofing in one go, or change nothing and return False."""
-        stock = super().setup_arp_spoofing_protection
-        changes = {port["device"]: functools.partial(stock, port["device"], port) for port in ports}
+        changes = {port["device"]: self.__protection(port["device"], port) for port in ports}
         seem_new = not any(d in self.protected or d in self.__found_running for d in changes)
         is_set = self.ebtables.try_at_once(changes, seem_new)
         self.protected.update({port["device"]: port for port in ports if is_set})
         return is_set
 
     def setup_arp_spoofing_protection(self, device: str, details: Details) -> None:
-        stock = super().setup_arp_spoofing_protection
-        self.ebtables.apply(lambda: stock(device, details))
+        self.ebtables.apply(self.__protection(device, details))
         self.protected[device] = details
+
+    def __protection(self, device: str, details: Details) -> Change:
+        """Return Neutron's call. ebtables refuses some spellings, and Neutron retries for ever."""
+        stock = super().setup_arp_spoofing_protection
+        return lambda: stock(device, with_plain_pairs(details))
 
     def delete_arp_spoofing_protection(self, devices: Collection[str]) -> None:
         stock = super().delete_arp_spoofing_protection

@@ -12,9 +12,13 @@ _HOOKS = {"ingress": "root", "egress": "ingress"}  # what comes into a guest goe
 
 
 def policy_id_of(details: Details) -> str | None:
-    """The network's field has the last name in older releases."""
-    fields = "qos_policy_id", "qos_network_policy_id", "network_qos_policy_id"
-    return next(filter(None, map(details.get, fields)), None)
+    """Return the policy that counts for a port: its own, or else its network's."""
+    return details.get("qos_policy_id") or network_policy_id_of(details)
+
+
+def network_policy_id_of(details: Details) -> str | None:
+    """Older releases call the field `network_qos_policy_id`."""
+    return details.get("qos_network_policy_id") or details.get("network_qos_policy_id")
 
 
 class Policies:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import re
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
 from functools import partial
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 from scanner.core.histogram import Histogram
 from scanner.core.retry import Clock
 from scanner.core.text import describe, listing, printable
+from scanner.neutron.common.addresses import plain_network
 from scanner.neutron.common.interfaces import Arguments, Details, Loop
 from scanner.neutron.common.jobs import Call, Job, ServerError
 from scanner.neutron.firewall.filters import Filters
@@ -54,7 +54,7 @@ class Port:
     def may_use_any_address(self) -> bool:
         """Neutron neither sets nor clears the ARP rules of such a port."""
         pairs = self.details.get("allowed_address_pairs") or ()
-        return any(re.fullmatch(r"[0-9.]+/0", pair["ip_address"]) for pair in pairs)
+        return any(plain_network(pair["ip_address"]) == "0.0.0.0/0" for pair in pairs)
 
     @property
     def is_up(self) -> bool:
