@@ -84,10 +84,7 @@ class Upkeep:
     def standing(self) -> list[Difference]:
         """Return all that is wrong with the host, what affects most ports first. Any thread."""
         found = sorted(self.repairs.standing(), key=lambda difference: -len(difference.taps))
-        if error := self.catch_up.error:
-            what = f"messages may have been lost in a reconnect, and catching up fails: {error}"
-            found.append(Difference("catching up", what, ()))
-        return found
+        return found + self.catch_up.standing()
 
     def _check(self) -> None:
         self.jobs.take_answers()

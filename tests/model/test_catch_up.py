@@ -261,3 +261,37 @@ def test_an_odd_port_neither_stops_the_catch_up_nor_is_taken_for_changed(cloud, 
     cloud.run(30)
 
     assert cloud.server.events.keys() == {ports[0].device} and not cloud.damage()
+
+
+def test_a_catch_up_that_fell_into_a_time_without_repair_is_named_and_made_later(cloud, ports):
+    cloud.set_repair(False)
+    cloud.lose_messages(lambda: cloud.server.set_rules("web", []))
+    cloud.run(600)
+    assert "once repair is on" in cloud.status()["why"] and not cloud.server.calls
+
+    cloud.set_repair(True)
+    cloud.run(10)
+    assert not cloud.allows(ports[0], 22) and not cloud.damage()
+
+
+def test_a_catch_up_that_waits_for_an_answer_is_named(cloud, ports):
+    cloud.calls.delay = lambda call: 30 if call.what.startswith("reading") else 0.02
+    cloud.lose_messages(lambda: None)
+    for _ in range(10):
+        cloud.run(10)
+        assert "is catching up" in cloud.damage()["catching up"]
+
+    cloud.run(60)
+    assert not cloud.damage()
+
+
+def test_a_network_whose_table_cannot_be_had_keeps_no_other_from_its_own(cloud, ports):
+    boot_on(cloud, "net2")
+    cloud.lose_messages(lambda: cloud.server.add_far_port(201, "net2"))
+    cloud.server.fails["up"] = 1
+    while cloud.server.fails["up"]:
+        cloud.run(0.1)
+    cloud.run(1)
+
+    assert cloud.kernel.forwarding[cloud.kernel.links["vxlan-2"].ifindex]
+    assert "catching up fails" in cloud.damage()["catching up"]

@@ -154,3 +154,17 @@ def test_status_knows_the_ports_of_a_loop_with_steps_of_its_own(cloud, monkeypat
 
     assert cloud.status()["states"] == {"active": 1, "disabled": 1}
     cloud.assert_all_is_right()
+
+
+def test_the_start_ends_though_its_only_tap_is_re_created_after_a_failure(cloud):
+    (port,) = cloud.boot()
+    cloud.run(10)
+    cloud.server.fails["groups"] = 1
+    cloud.restart()
+    cloud.run(0.3)
+    cloud.kernel.delete(port.device)
+    cloud.kernel.plug(port)
+    cloud.run(10)
+
+    assert cloud.server.events[port.device] == ["plugged", "unplugged", "plugged"]
+    cloud.assert_all_is_right()

@@ -269,7 +269,7 @@ def test_a_tap_that_a_person_set_down_stays_down_through_every_repair(cloud, por
     cloud.run(60)
 
     assert not any(cloud.kernel.links[port.device].up for port in ports)
-    assert cloud.kernel.forwarding[cloud.kernel.links[VXLAN].ifindex]
+    assert cloud.kernel.master_of(VXLAN) == BRIDGE
 
 
 def test_a_deleted_network_is_not_made_again(cloud, ports):
@@ -332,10 +332,10 @@ def test_with_the_option_off_damage_is_only_named(cloud, ports, caplog):
     assert not (cloud.kernel.rules() or BRIDGE in cloud.kernel.links or cloud.server.calls)
     for subject in ("iptables", BRIDGE, "after a reconnect"):
         assert caplog.text.count(f"Not repairing {subject}: ") == 1
-    assert cloud.damage().keys() == {"iptables", BRIDGE}
+    assert cloud.damage().keys() == {"iptables", BRIDGE, "catching up"}
 
     cloud.set_repair(True)
-    cloud.run(3)
+    cloud.run(7)
     cloud.assert_all_is_right()
 
 

@@ -11,19 +11,20 @@ import collections
 import logging
 import math
 import random
-from collections.abc import Generator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from scanner.core.retry import Clock, RetryPolicy
+from scanner.core.retry import Clock, RetryLedger, RetryPolicy
 from scanner.core.text import describe, listing
 from scanner.neutron.catchup import trunks
 from scanner.neutron.catchup.reader import Reader, is_bound_here
 from scanner.neutron.common.addresses import plain_mac, plain_network
-from scanner.neutron.common.interfaces import Details, StockLoop
+from scanner.neutron.common.interfaces import Details, QosPolicy, StockLoop
 from scanner.neutron.common.jobs import Call, Job, Jobs
 from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.host.compare.links import left_alone
+from scanner.neutron.host.state import Difference
 from scanner.neutron.host.survey import Survey
 from scanner.neutron.linuxbridge.qos import network_policy_id_of
 from scanner.neutron.pipeline.backlog import Backlog
@@ -32,9 +33,12 @@ from scanner.neutron.pipeline.table import Step
 
 LOG = logging.getLogger(__name__)
 
-_WAIT = 1.0, 14.0  # seconds; a thousand hosts reconnect together
+_SPREAD = 1.0, 14.0  # seconds to wait at random, as a thousand hosts reconnect together
 _RETRIES = RetryPolicy(retry_delay=5.0)
 _RELEASE_EVERY = 2.0
+_KEY = "catching up"
+
+_Unchanged = dict[str, dict[str, Port]]  # the ACTIVE ports, by VXLAN network and device
 
 
 class CatchUp:
@@ -48,7 +52,6 @@ class CatchUp:
         clock: Clock,
     ) -> None:
         self.count = 0
-        self.error: str | None = None  # until an attempt has worked
         self.held: set[str] = set()  # devices whose updates wait for the operator
         self._loop = loop
         self._steps = steps
@@ -57,57 +60,91 @@ class CatchUp:
         self._survey = survey
         self._clock = clock
         self._reader = Reader(loop)
+        self._ledger: RetryLedger[str] = RetryLedger(_RETRIES, clock)
         self._due_at = self._release_at = math.inf
-        self._failures = 0
+        self._running = 0  # attempts
 
     def due_times(self) -> list[float]:
-        return [self._due_at, self._release_at]
+        return [self._due_at if self._loop._scanner_repairs else math.inf, self._release_at]
 
     def note_reconnect(self) -> None:
-        self._due_at = min(self._due_at, self._clock() + random.uniform(*_WAIT))
+        if not self._loop._scanner_repairs:
+            LOG.warning("Not repairing after a reconnect: messages may have been lost")
+        self._due_at = min(self._due_at, self._clock() + random.uniform(*_SPREAD))
+
+    def standing(self) -> list[Difference]:
+        """Name a catch-up from the reconnect until all of it has worked. Any thread."""
+        if self._due_at == math.inf and not self._running:
+            return []
+        if not self._loop._scanner_repairs:
+            state = "they are made up for once repair is on"
+        elif failure := self._ledger.failures.get(_KEY):
+            state = f"catching up fails: {failure.error}"
+        else:
+            state = "the agent is catching up"
+        return [Difference(_KEY, "messages may have been lost in a reconnect", (), advice=state)]
 
     def check(self, jobs: Jobs, ports_jobs: Jobs) -> None:
         """It runs among `jobs`, apart from the ports' own, whose calls may be lost too."""
         if self._clock() >= self._release_at:
             self._release()
-        if self._clock() < self._due_at:
-            return
-        self._due_at = math.inf
-        if not self._loop._scanner_repairs:
-            LOG.warning("Not repairing after a reconnect: messages may have been lost")
-            return
-        LOG.warning("Catching up after a reconnect: messages may have been lost")
-        ports_jobs.write_off_overdue()
-        jobs.start("catching up", self._attempt())
+        if self._clock() >= self._due_at and self._loop._scanner_repairs:
+            LOG.warning("Catching up after a reconnect: messages may have been lost")
+            self._due_at = math.inf
+            ports_jobs.write_off_overdue()
+            jobs.start(_KEY, self._attempt())
 
     def _attempt(self) -> Job:
-        try:
-            yield from self._catch_up()
-        except Exception as error:
-            self._failures, self.error = self._failures + 1, describe(error)
-            LOG.warning("Cannot catch up yet: %s", self.error)
-            delay = _RETRIES.delay(self._failures) * random.uniform(1, 1.5)
-            self._due_at = min(self._due_at, self._clock() + delay)
+        """A part that fails keeps no other from running. The next attempt takes them all again."""
+        errors = []
+        self._running += 1
+        for part in self._parts():
+            try:
+                yield from part
+            except Exception as error:
+                errors.append(describe(error))
+        self._running -= 1
+        if errors:
+            LOG.warning("Cannot catch up yet: %s", errors[0])
+            self._ledger.fail(_KEY, errors[0])
+            self._due_at = min(self._due_at, self._ledger.failures[_KEY].retry_at)
         else:
-            self._failures, self.error, self.count = 0, None, self.count + 1
+            LOG.info("Caught up after a reconnect")
+            self._ledger.forget(_KEY)
+            self.count += 1
 
-    def _catch_up(self) -> Job:
-        loop, steps, reader = self._loop, self._steps, self._reader
-        sg_agent = loop.sg_agent
-        sg_agent.devices_to_refilter |= set(getattr(sg_agent.firewall, "ports", ()))
+    def _parts(self) -> Iterator[Job]:
+        """Yield the jobs of one attempt. Each has ended before the next is made."""
+        loop, steps = self._loop, self._steps
+        loop.sg_agent.devices_to_refilter |= set(getattr(loop.sg_agent.firewall, "ports", ()))
         port_ids = [port.details["port_id"] for port in steps.ports.values()]
-        yield from trunks.catch_up(reader, loop.context, port_ids)  # before any port's update
-        unchanged = yield from self._compare_ports()
-        known = steps.policies.known()
-        for policy in (yield from reader.pull("QosPolicy", "id", known)):
-            update = partial(steps.policies.update, known[policy.id], policy)
-            yield Call(f"applying QoS policy {policy.id}", update, is_local=True)
+        unchanged: _Unchanged = collections.defaultdict(dict)
+        policies: list[Job] = []
+        yield self._compare_trunks_and_ports(port_ids, unchanged)
+        yield self._read_policies(policies)
+        yield from policies
         for network, ports in unchanged.items() if steps.l2population.is_on else ():
-            yield from self._ask_for_table(network, ports)
-        LOG.info("Caught up after a reconnect")
+            yield self._ask_for_table(network, ports)
 
-    def _compare_ports(self) -> Generator[Call, Any, dict[str, dict[str, Port]]]:
-        """Return the ACTIVE ports of each VXLAN network that have not changed."""
+    def _compare_trunks_and_ports(self, port_ids: list[str], unchanged: _Unchanged) -> Job:
+        """A port's update writes the trunk driver's memory to the server, so trunks go first."""
+        yield from trunks.catch_up(self._reader, self._loop.context, port_ids)
+        yield from self._compare_ports(unchanged)
+
+    def _read_policies(self, updates: list[Job]) -> Job:
+        """Add to `updates` one job for each QoS policy."""
+        policies = self._steps.policies
+
+        def update(old: QosPolicy, new: QosPolicy) -> Job:
+            apply = partial(policies.update, old, new)
+            yield Call(f"applying QoS policy {new.id}", apply, is_local=True)
+
+        known = policies.known()
+        pulled = yield from self._reader.pull("QosPolicy", "id", known)
+        updates += [update(known[policy.id], policy) for policy in pulled]
+
+    def _compare_ports(self, unchanged: _Unchanged) -> Job:
+        """Update the ports that differ from the server's, and note the others in `unchanged`."""
         ports, were_busy = self._steps.ports.copy(), set(self._backlog)
         details = [port.details for port in ports.values()]
         pulled = yield from self._reader.pull("Port", "id", [d["port_id"] for d in details])
@@ -116,7 +153,6 @@ class CatchUp:
         records = getattr(self._loop.sg_agent.firewall, "ports", {})
         # Details change nothing on a port that is not bound here, and it may be by now.
         changed = self._loop.mgr.get_all_devices() - self._steps.ports.keys() - were_busy
-        unchanged: dict[str, dict[str, Port]] = collections.defaultdict(dict)
         for device, port in ports.items():
             old, new = port.details, fresh.get(port.details["port_id"])
             if self._steps.ports.get(device) is not port:  # it has been fetched since
@@ -141,7 +177,6 @@ class CatchUp:
         self._backlog.add_updates(changed & {*ports, *records}, [Step.FILTER])
         self.held |= changed
         self._release()
-        return unchanged
 
     def _release(self) -> None:
         """Wiring sets a tap up and takes an uplink back, so it must wait for the operator."""

@@ -77,7 +77,9 @@ class Batches:
         return bool(taken)
 
     def _size_of(self, kind: Kind) -> int:
-        if self.filters.with_inherited_rules and kind.step is not Step.FILTER:
+        # A re-created device takes DOWN before its FILTER, and that leaves the firewall alone.
+        may_run_at_start = kind.step in (Step.FILTER, Step.DOWN) and not kind.is_gone
+        if self.filters.with_inherited_rules and not may_run_at_start:
             return 0
         if not self._is_free(kind.step.row.needs):
             return 0
