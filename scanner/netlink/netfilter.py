@@ -16,6 +16,8 @@ from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP
 _NETFILTER, _NFTABLES_GROUP, _SO_RCVBUFFORCE = 12, 1 << 6, 33
 _HEADER_BYTES = 4  # the family comes first
 _PROGRAMS = {2: "iptables", 10: "ip6tables", 7: "ebtables"}
+NFT = "nft"  # in a program's place, for a table that only it shows
+_NEW_TABLE, _PROGRAMS_TABLES = 0xA00, ("raw", "mangle", "nat", "filter", "security", "broute")
 _NEW_GENERATION, _PID, _NAME, _TABLE = 0xA0F, 2, 3, 1
 # The messages about a deleted table, a chain or a rule, and which attribute names the chain.
 # iptables announces its table as new with every command.
@@ -65,10 +67,12 @@ class Notices:
                 writer = f"{messages.text(attributes, _NAME)} (pid {_number(attributes, _PID)})"
                 changes.update(dict.fromkeys(commit, writer))
                 commit = set()
-            elif kind in _CHAIN_ATTRIBUTES and body[0] in _PROGRAMS:
+            elif kind in _CHAIN_ATTRIBUTES:
                 chain = messages.text(attributes, _CHAIN_ATTRIBUTES[kind])
                 table = messages.text(attributes, _TABLE) or ""
-                commit.add(Notice(_PROGRAMS[body[0]], table, chain))
+                commit.add(Notice(_PROGRAMS.get(body[0], NFT), table, chain))
+            elif kind == _NEW_TABLE and messages.text(attributes, _TABLE) not in _PROGRAMS_TABLES:
+                commit.add(Notice(NFT, "", None))  # it may have become dormant, or woken
         return {**changes, **dict.fromkeys(commit)}, has_overflowed
 
     def close(self) -> None:

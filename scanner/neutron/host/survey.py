@@ -10,7 +10,7 @@ from typing import Any, cast
 from scanner.core.ports import DEVICE_PREFIX
 from scanner.core.retry import Clock
 from scanner.core.text import describe, listing
-from scanner.netlink.netfilter import Notices
+from scanner.netlink.netfilter import NFT, Notices
 from scanner.netlink.queries import Entry
 from scanner.neutron.common.interfaces import BridgeManager, StockLoop
 from scanner.neutron.firewall import saved
@@ -66,6 +66,8 @@ class Survey:
         self.forwarding = Forwarding(loop, cast(BridgeManager, loop.mgr), self._entries_of)
         self.wanted = wanted.Wanted(loop.mgr, steps, self.kernel, bridge_manager)
         self.tables: dict[str, Tables] = {}
+        # How often the nft tables have changed outside Neutron's chains, if the kernel tells us.
+        self.others_changes: int | None = None
         self._notices: Notices | None = None
         self._sound_sets: object = None
         self._loop = loop
@@ -82,6 +84,9 @@ class Survey:
     def hear_notices(self) -> set[str]:
         """Return the programs whose tables may have changed in a way that matters."""
         changes, were_lost = self._notices.read() if self._notices else ({}, False)
+        if were_lost or any(not (n.chain or "").startswith("neutron") for n in changes):
+            self.others_changes = (self.others_changes or 0) + 1
+        changes = {notice: by for notice, by in changes.items() if notice.program != NFT}
         for tables in self.tables.values() if were_lost else ():
             tables.doubt()
         heard = {n.program for n, by in changes.items() if self.tables[n.program].hear(n, by)}
@@ -140,6 +145,7 @@ class Survey:
             self._notices = self.kernel.listen() if with_nft else None
         except (OSError, RuntimeError) as error:
             why = f", as the agent cannot listen: {describe(error)}"
+        self.others_changes = 0 if self._notices else None
         heard = with_nft if self._notices else set()
         self.tables = {p: Tables(p, p in with_nft, sends_notices=p in heard) for p in PROGRAMS}
         polled = listing({*PROGRAMS, "ipsets"} - heard)
