@@ -7,6 +7,7 @@ answered holds up only the ports that it is about.
 
 from __future__ import annotations
 
+import collections
 import logging
 from collections.abc import Collection
 
@@ -45,6 +46,8 @@ class Batches:
         self.faults = Faults(loop, backlog, self.steps, self.filters, clock)
         self.time_to_active = self.steps.time_to_active
         self.devices: Collection[str] = ()  # of the last scan
+        self.running: collections.Counter[Step] = collections.Counter()  # batches, by step
+        self.finished = 0  # batches
         self._loop = loop
         self._backlog = backlog
         self._links = links
@@ -97,6 +100,7 @@ class Batches:
         return self._has_foreign_steps and (step is Step.FETCH or (step is Step.DOWN and is_gone))
 
     def _run(self, step: Step, batch: Batch) -> Job:
+        self.running[step] += 1
         try:
             if step.row.needs_link:
                 batch = self._without_going(batch)
@@ -118,6 +122,8 @@ class Batches:
                 self.faults.outages = 0
                 self._loop.fullsync = True  # the outage may have swallowed updates
         finally:
+            self.running[step] -= 1
+            self.finished += 1
             for work in batch:
                 if work.running is step:  # the handling of its failure has failed too
                     self._backlog.postpone(work, self._clock() + 1)
