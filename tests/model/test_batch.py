@@ -370,8 +370,8 @@ def test_the_heartbeat_and_the_log_give_the_waits(agent, caplog):
 
     assert agent.heartbeat()["scanner_waiting"] == 1
     assert 4 <= agent.heartbeat()["scanner_longest_wait"] < 4.5
-    (line,) = (text for text in caplog.messages if "ACTIVE" in text)
-    assert re.fullmatch(r"Device good is ACTIVE, 0\.\d s after it appeared", line)
+    (line,) = (text for text in caplog.messages if "reported up" in text)
+    assert re.fullmatch(r"Device good was reported up, 0\.\d s after it appeared", line)
 
 
 @pytest.mark.parametrize("step", ["details", "up", "extensions"])

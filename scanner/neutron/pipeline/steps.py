@@ -271,7 +271,7 @@ class Steps:
             seconds = self._clock() - work.since
             self.time_to_active.add(seconds)
             name = printable(work.device)
-            LOG.info("Device %s is ACTIVE, %.1f s after it appeared", name, seconds)
+            LOG.info("Device %s was reported up, %.1f s after it appeared", name, seconds)
 
     def _tell_of_update(self, device: str, details: Details) -> None:
         self._loop.ext_manager.handle_port(self._loop.context, details)
