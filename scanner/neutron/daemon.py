@@ -22,6 +22,8 @@ from scanner.neutron.pipeline.batch import Batches
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.sleeper import Sleeper, around_each_rpc
 from scanner.neutron.pipeline.steps import is_deactivation_here
+from scanner.neutron.status.checks.checker import Checker
+from scanner.neutron.status.checks.finding import Fails
 from scanner.neutron.status.health import Health
 from scanner.neutron.status.report import Reporter
 from scanner.neutron.status.service import Service
@@ -100,13 +102,19 @@ class Daemon:
         """Put our part in the heartbeat, and warn if the loop is stuck."""
         if stuck := self.health.stuck():
             LOG.warning("The agent's loop has been stuck %s", stuck)
-        scanner, waits = self._links.scanner, [w.seconds for w in self._backlog.waiting().values()]
+        scanner, waiting = self._links.scanner, self._backlog.waiting()
+        waits = [each.seconds for each in waiting.values()]
         counters = {"waiting": len(waits), "longest_wait": round(max(waits, default=0), 1)}
         counters.update({} if scanner is None else vars(scanner.stats))
         if upkeep := self._upkeep:
             counters["repairs"] = sum(upkeep.repairs.counts.values())
-        damage = {each.subject: str(each) for each in upkeep.standing()} if upkeep else {}
-        heartbeat.update(configuration, self._backlog.ledger.parked(), stuck, counters, damage)
+        damage, verdict = {}, None
+        if status := self._status:
+            findings = status.reporter.findings()
+            damage = {each.subject: each.what for each in findings if each.fails is Fails.HOST}
+            verdict = status.reporter.why_unsound(waiting, findings) or heartbeat.SOUND
+        parked = self._backlog.ledger.parked()
+        heartbeat.update(configuration, parked, stuck, counters, damage, verdict)
 
     def make_pass(self) -> float:
         """Do what can be done now, or some of it. Return the seconds to sleep."""
@@ -190,10 +198,12 @@ class Daemon:
             self._upkeep = Upkeep(
                 stock, self._adapter.bridge_manager, *parts, self._sleeper.wake, self._clock
             )
+            upkeep, wake, clock = self._upkeep, self._sleeper.wake, self._clock
+            checker = Checker(stock, upkeep.survey, self._batches, self._backlog, wake, clock)
             reporter = Reporter(
-                stock, self._backlog, self._batches, self._upkeep, self.health, self._clock
+                stock, self._backlog, self._batches, upkeep, checker, self.health, clock
             )
-            self._status = Service(reporter, self._upkeep.look_now, self._sleeper.wake, self._clock)
+            self._status = Service(loop, reporter, checker, upkeep.look_now, wake, clock)
         if self._status:
             self._status.open(loop.agent_binary)
         self._endpoint = loop.rpc_callbacks
@@ -215,6 +225,8 @@ class Daemon:
         steps = self._batches.steps
         self._batches.filters.hear(name, arguments)
         steps.hear(name, arguments)
+        if self._status:
+            self._status.reporter.updates.hear(name, arguments)
         if is_deactivation_here(name, arguments):
             self._links.note_inactive(device_of(arguments.get("port_id", "")))
         # The server has counted no ACTIVE port here. Any that we have must be reported again.

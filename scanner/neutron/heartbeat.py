@@ -12,6 +12,7 @@ from scanner.core.text import printable
 # The server keeps the configuration as JSON in a column of 4,095 characters, and a
 # heartbeat that does not fit fails. The stock loop adds its count of devices after us.
 _MOST_JSON = 4095 - len(', "devices": 100000')
+SOUND = "sound"
 _MOST_NAMED = 10
 _MOST_TEXT = 240
 
@@ -22,10 +23,16 @@ def update(
     stuck: str | None,
     counters: Mapping[str, float],
     damage: Mapping[str, str],
+    verdict: str | None = None,
 ) -> None:
-    """Put our entries in `configuration`, as many as fit, the most important first."""
+    """Put our entries in `configuration`, as many as fit, the most important first.
+
+    `verdict` is `SOUND`, the reason why the host is not, or None if nothing checks it.
+    """
+    why = None if verdict in (None, SOUND) else str(verdict)[:_MOST_TEXT]
     ours: dict[str, Any] = {
         "scanner_version": __version__,
+        **({"scanner_sound": not why, "scanner_why": why} if verdict else {}),
         "scanner_stuck": stuck[:_MOST_TEXT] if stuck else False,
         "parked_devices": len(parked),
         **{f"scanner_{name}": count for name, count in counters.items()},

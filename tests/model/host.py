@@ -16,6 +16,8 @@ from scanner.neutron import ScannerLoopMixin, ScannerManagerMixin
 from scanner.neutron.catchup.reader import Reader
 from scanner.neutron.firewall import conntrack, flows
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
+from scanner.neutron.status import service
+from scanner.neutron.status.checks import checker
 from scanner.neutron.status.service import Service
 from tests.model.agent import make_loop
 from tests.model.server import FLOODING, HOST, LOCAL_IP
@@ -130,6 +132,8 @@ def start_agent(kernel, server, clock, monkeypatch, is_ours=True):
     monkeypatch.setattr("scanner.neutron.host.kernel.Kernel", kernel.open)
     monkeypatch.setattr(flows.Cutter, "start", lambda _, *what: kernel.note_checked_flows(*what))
     monkeypatch.setattr(Reader, "_rpc", server)
+    for module in (checker, service):
+        monkeypatch.setattr(module, "start_thread", lambda function, wait: function())
     monkeypatch.setattr(Service, "open", lambda *_: None)
     bases = (ScannerLoopMixin, CommonAgentLoop) if is_ours else (CommonAgentLoop,)
     loop = make_loop(bases, (OurManager if is_ours else Manager)(kernel), clock, most=4)

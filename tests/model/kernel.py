@@ -147,7 +147,7 @@ class Kernel:
         program, *words = command
         if isinstance(output := self.outputs.get(" ".join(command)), Exception):
             raise output
-        if output is not None or program == "nft":
+        if output is not None or program == "nft" or "-legacy" in program:
             return output or ""
         if program == "sysctl":
             for name, setting, value in re.findall(r"conf/(\S+)/(\w+)=(\d)", " ".join(words)):

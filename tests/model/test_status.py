@@ -125,6 +125,7 @@ def test_a_port_that_waits_for_the_server_says_for_how_long(cloud, vms):
     assert cloud.named() == {port.device} and cloud.status()["why"] is None
 
     cloud.run(19)
+    cloud.server.fails["groups"] = 1  # or the port's view would learn its id
     status = cloud.status(f"{port.id}-the-rest-of-its-id")
     assert status["ports"][0]["why"].startswith("it has waited 20 s for the server")
     assert status["why"].startswith("the server has not answered for 20 s")

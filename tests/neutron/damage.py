@@ -114,9 +114,11 @@ def is_idle(stack):
 
 
 def named(stack):
-    """Return what `status` says of each tap that it names."""
+    """Return what `status` says of each tap that it names. Few have a guest, and so a carrier."""
     rows = json.loads(status(stack, "--json").stdout)["ports"]
-    return {row["tap"]: row["why"] for row in rows if row["why"]}
+    return {
+        row["tap"]: row["why"] for row in rows if row["why"] and "no carrier, so" not in row["why"]
+    }
 
 
 def set_repair(stack, is_on):

@@ -28,6 +28,10 @@ class Vm:
         """The guest's end of its tap."""
         return self._on_its_host(lambda: guest(self.host, self.name))
 
+    def run_guest(self):
+        """Give its tap a carrier, as a running guest does."""
+        return self.stack.kind == "macvtap" or self.guest
+
     def move_to(self, other_host):
         """Its next tap is on that host, or with None on the stack's own."""
         self._close_guest()

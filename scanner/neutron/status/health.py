@@ -35,14 +35,22 @@ class Health:
         if not self._loop.failed_report_state:
             self._heartbeat_answered_at = self._clock()
 
-    def stuck(self) -> str | None:
+    def stuck(self, counting_calls: bool = True) -> str | None:
+        """Say which step, or which call to the server, has taken too long."""
+        calls = self._jobs.unanswered() if counting_calls else []
+        seconds = self._seconds_hung()
+        return self._activity.stuck(calls) or (seconds and f"for {seconds} s between two steps")
+
+    def hung(self) -> str | None:
+        """Say where the loop stands still. A server that is away never makes it do so."""
+        return self.stuck(counting_calls=False) if self._seconds_hung() else None
+
+    def _seconds_hung(self) -> str | None:
         seconds = self._clock() - self.passed_at
-        is_starved = seconds > STUCK_AFTER + self._loop.polling_interval
-        starved = f"for {seconds:.0f} s between two steps" if is_starved else None
-        return self._activity.stuck(self._jobs.unanswered()) or starved
+        return f"{seconds:.0f}" if seconds > STUCK_AFTER + self._loop.polling_interval else None
 
     def server(self) -> dict[str, Any]:
-        now, why = self._clock(), None
+        now, why, is_only_slow = self._clock(), None, False
         last = max(filter(None, (self._heartbeat_answered_at, self._jobs.answered_at)), default=0.0)
         calls = [*self._jobs.unanswered(), ("the heartbeat", self._heartbeat_since or now)]
         # An older call that has no answer was lost, and holds up only its own ports.
@@ -52,6 +60,8 @@ class Health:
         elif now - since > OVERDUE:
             advice = "RabbitMQ is connected, so check neutron-server and its database"
             why = f"the server has not answered for {now - since:.0f} s ({what}); {advice}"
+            is_only_slow = now - since <= STUCK_AFTER and not self._loop.failed_report_state
         elif self._loop.failed_report_state and last == (self._heartbeat_answered_at or 0.0):
             why = "the server did not take the last heartbeat; the agent's log says why"
-        return {"why": why, "answered_ago": round(now - last, 1) if last else None}
+        answered_ago = round(now - last, 1) if last else None
+        return {"why": why, "answered_ago": answered_ago, "is_only_slow": is_only_slow}

@@ -4,39 +4,66 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import logging
+import time
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from scanner import control
 from scanner.control import NEUTRON_SOCKETS, ControlServer, Message
 from scanner.core.errors import ScannerError
 from scanner.core.retry import Clock
-from scanner.core.text import printable
+from scanner.core.text import describe, printable
+from scanner.neutron.common.interfaces import Loop
+from scanner.neutron.common.jobs import start_thread
 from scanner.neutron.pipeline.steps import this_host
+from scanner.neutron.status import inquiry
+from scanner.neutron.status.checks.checker import Checker
 from scanner.neutron.status.report import Reporter
 from scanner.wakeup import unpatched
 
 LOG = logging.getLogger(__name__)
 
-_LONGEST_WAIT = 0.5  # seconds, for the loop to look at the host. Then the last look must do.
+# Seconds, for the loop to look at the host. Then the last look must do.
+_LONGEST_WAIT, _WAIT_IN_A_BURST = inquiry.PATIENCE, 0.2
+_MOST_READS = 8  # a call that the server has lost stays for minutes
 _REST_FACTOR = 3  # however often it is asked, a quarter of the loop's time goes to that at most
 _MOST_CLIENTS = 16
 _CHECK_EVERY = 10.0  # seconds, that the socket is there
 
 
+class _Read(NamedTuple):
+    run: Callable[[], None]
+    has_ended: Any  # an event
+    is_of_server: bool
+
+
 class Service:
     def __init__(
-        self, reporter: Reporter, look: Callable[[], None], wake: Callable[[], None], clock: Clock
+        self,
+        loop: Loop,
+        reporter: Reporter,
+        checker: Checker,
+        look: Callable[[], None],
+        wake: Callable[[], None],
+        clock: Clock,
     ) -> None:
-        self._reporter = reporter
+        self.reporter = reporter
+        self._loop = loop
+        self._checker = checker
         self._look = look
         self._wake = wake
         self._clock = clock
         self._server: ControlServer | None = None
         self._askers: collections.deque[Any] = collections.deque(maxlen=_MOST_CLIENTS)
+        # Those that the loop has looked for, and that wait for the checks of the rules.
+        self._answerable: collections.deque[Any] = collections.deque(maxlen=_MOST_CLIENTS)
+        self._reads: collections.deque[_Read] = collections.deque(maxlen=2 * _MOST_CLIENTS)
+        self._running: set[_Read] = set()
         self._lines: collections.deque[tuple[int, str]] = collections.deque(maxlen=10)
         self._rest_until = 0.0
         self._event = unpatched("threading").Event
@@ -79,19 +106,53 @@ class Service:
         """On the loop's thread."""
         while self._lines:
             LOG.log(*self._lines.popleft())
+        while self._reads:
+            self._start(self._reads.popleft())
         if self._askers and (began := self._clock()) >= self._rest_until:
-            askers = [self._askers.popleft() for _ in range(len(self._askers))]
+            self._answerable += [self._askers.popleft() for _ in range(len(self._askers))]
             self._look()
-            self._reporter.looked_at = now = self._clock()
+            self._checker.check_now(self.reporter.is_in_a_burst())
+            self.reporter.looked_at = now = self._clock()
             self._rest_until = now + _REST_FACTOR * (now - began)
-            for asker in askers:
-                asker.set()
+        self._checker.check()
+        while self._answerable and not self._checker.is_reading_rules:
+            self._answerable.popleft().set()
 
     def answer(self, question: Message) -> Message:
-        asked = question.get("ports", [])
+        asked, began = question.get("ports", []), time.monotonic()
         if question.get("ask") != "status" or not all(isinstance(word, str) for word in asked):
             raise ScannerError("Neutron's agent answers only status")
+        if question.get("pulse"):
+            return self.reporter.pulse()
+        found, reads = self.reporter.inquiry(asked) if asked else None, []
+        if found:
+            reads.append(_Read(partial(found.read_server, self._loop), self._event(), True))
+            reads.append(_Read(found.read_drops, self._event(), False))
+        self._reads += reads
         self._askers.append(has_looked := self._event())
         self._wake()
-        has_looked.wait(_LONGEST_WAIT)
-        return self._reporter.report(asked)
+        has_looked.wait(_WAIT_IN_A_BURST if self.reporter.is_in_a_burst() else _LONGEST_WAIT)
+        for read in reads:
+            read.has_ended.wait(began + inquiry.PATIENCE - time.monotonic())
+        return self.reporter.report(asked, found and copy.copy(found))
+
+    def _start(self, read: _Read) -> None:
+        def run() -> None:
+            try:
+                read.run()
+            except Exception as error:
+                LOG.warning("Cannot read a port for status: %s", describe(error))
+            finally:
+                self._running.discard(read)
+                read.has_ended.set()
+
+        if (
+            sum(each.is_of_server == read.is_of_server for each in self._running.copy())
+            < _MOST_READS
+        ):
+            self._running.add(read)
+            with contextlib.suppress(RuntimeError):  # the process may have no more threads
+                start_thread(run, 0)
+                return
+        self._running.discard(read)
+        read.has_ended.set()

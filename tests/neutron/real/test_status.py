@@ -21,6 +21,7 @@ pytestmark = pytest.mark.timeout(600)
 @pytest.fixture
 def vm(stack):
     vm = stack.booted()
+    vm.run_guest()
     stack.until(lambda: status(stack, "--check").stdout == "sound\n")
     yield vm
     vm.unplug()
