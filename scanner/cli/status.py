@@ -15,7 +15,7 @@ from scanner.agent.agent import LEAST_PATIENCE
 from scanner.agent.journal import statefile
 from scanner.agent.journal.lock import is_held
 from scanner.agent.status import port_rows
-from scanner.cli import neutronstatus
+from scanner.cli import neutronstatus, statusflags
 from scanner.cli.terminal import table
 from scanner.config.loading import Config
 from scanner.config.options import GROUP
@@ -25,26 +25,11 @@ from scanner.core.errors import ConfigError, ScannerError
 from scanner.core.ports import normalize_id
 from scanner.core.text import printable
 
-
-def add_arguments(command: argparse.ArgumentParser) -> None:
-    formats = command.add_mutually_exclusive_group()
-    formats.add_argument("--json", action="store_true", help="print JSON")
-    formats.add_argument(
-        "--prometheus", action="store_true", help="print metrics for the textfile collector"
-    )
-    command.add_argument(
-        "--check", action="store_true", help="exit with 1 and the reason unless all is sound"
-    )
-    command.add_argument(
-        "ports",
-        nargs="*",
-        metavar="PORT",
-        help="only these taps or port ids; under Neutron also the start of an id, an IP address, "
-        "a MAC or a server's id",
-    )
+add_arguments = statusflags.add_arguments
 
 
 def status(config: Config, args: argparse.Namespace) -> int:
+    statusflags.check(args)
     path = Path(config.scanner.state_file).resolve()
     is_standalone = os.path.exists(path) or os.path.exists(control.socket_of(path))
     # A state file that no config names may only be left from a try of the standalone agent.
@@ -59,6 +44,9 @@ def status(config: Config, args: argparse.Namespace) -> int:
         raise ConfigError(
             "--prometheus is for Neutron's agent; the standalone one has metrics_port"
         )
+    if args.alive or args.wait is not None:
+        advice = "give its neutron.conf with --config-file"
+        raise ConfigError(f"--alive and --wait are for Neutron's agent; {advice}")
     try:
         report = control.ask(path, {"ask": "status"}, LEAST_PATIENCE)
     except NoAgentError as error:

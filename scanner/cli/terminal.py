@@ -6,21 +6,26 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from oslo_log import log
-from oslo_log.handlers import ColorHandler
-
-from scanner.agent.journal import publisher
-from scanner.config.loading import PROJECT, Config
+from scanner.config.files import PROJECT
 from scanner.core.errors import ConfigError
 from scanner.core.text import describe, printable
+
+if TYPE_CHECKING:
+    from scanner.config.loading import Config
 
 _COLOURS = {"plugged": 32, "unplugged": 33, "failed": 31, "scan": 2}
 
 
 def set_up_logging(config: Config, quiet: bool) -> None:
     """Start oslo.log. With `quiet`, only warnings show unless debug is on."""
+    # Not before, since `status` under Neutron needs none of these, and they are slow to load.
+    from oslo_log import log
+    from oslo_log.handlers import ColorHandler
+
+    from scanner.agent.journal import publisher
+
     conf = config.conf
     if quiet:  # a one-off command keeps out of the agent's log
         for name in ("log_file", "log_dir", "use_syslog", "use_journal", "log_config_append"):

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 
 from scanner.control import Message
 
-_STATES = "active", "waiting", "retrying", "parked", "damaged", "disabled", "unbound"
-_FAMILIES = {
+_STATES = "active", "waiting", "retrying", "parked", "damaged", "impaired", "disabled", "unbound"
+FAMILIES = {
     "up": ("gauge", "Whether an agent has run here, and each one answers."),
     "info": ("gauge", "The version of l2-scanner."),
     "sound": ("gauge", "Whether status --check passes."),
@@ -22,6 +22,7 @@ _FAMILIES = {
     "waiting_ports": ("gauge", "Taps with work to be done."),
     "longest_wait_seconds": ("gauge", "The longest wait of those."),
     "differences": ("gauge", "What is wrong with the host now."),
+    "notices": ("gauge", "What status shows, and does not count as wrong."),
     "repairs_total": ("counter", "Repairs since the agent started, by kind."),
     "catch_ups_total": ("counter", "Catch-ups after a reconnect to RabbitMQ."),
     "time_to_active_seconds": ("histogram", "From a new tap until the server had our report."),
@@ -35,7 +36,7 @@ def render(agents: list[Message], stopped: int) -> str:
         who = {"agent": agent["agent"], "host": agent["host"]}
         samples += [(f, suffix, {**who, **more}, n) for f, suffix, more, n in _samples(agent)]
     lines = []
-    for family, (kind, text) in _FAMILIES.items():
+    for family, (kind, text) in FAMILIES.items():
         name = f"l2_scanner_{family}"
         if own := [sample for sample in samples if sample[0] == family]:
             lines += [f"# HELP {name} {text}", f"# TYPE {name} {kind}"]
@@ -55,6 +56,7 @@ def _samples(agent: Message) -> Iterator[_Sample]:
         ("waiting_ports", sum(agent["waiting"].values())),
         ("longest_wait_seconds", agent["longest_wait"]),
         ("differences", len(agent["differences"])),
+        ("notices", len(agent.get("notices", ()))),
         ("catch_ups_total", agent["catch_ups"]),
     ):
         yield family, "", {}, value

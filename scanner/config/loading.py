@@ -6,22 +6,20 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import IO, Any
 
 from oslo_config import cfg, types
 from oslo_log import log
 
-from scanner.config import dollars, inifile, options
-from scanner.config.inifile import DEFAULT, MAX_BYTES, Entry
+from scanner.config import dollars, files, inifile, options
+from scanner.config.inifile import DEFAULT, Entry
 from scanner.config.logoptions import LOG_FLAGS, LOG_OPTIONS
 from scanner.config.options import GROUP
-from scanner.config.textfile import problem, read_text
 from scanner.core.errors import ConfigError
 from scanner.core.scope import check_covers_ports
 from scanner.core.text import describe, printable
 
-PROJECT = "l2-scanner"
+PROJECT = files.PROJECT
 
 _LOG_KEYS = {"logfile", "logdir", "log_config", *(option.dest for option in LOG_OPTIONS)}
 _KEYS = [option.name for option in options.OPTIONS]
@@ -67,20 +65,16 @@ class Config:
                 raise self.problem(section, option.dest, cause) from None
 
 
-def load(
-    sources: Sequence[tuple[str, str]], flags: Sequence[str] = (), only: str | None = None
-) -> Config:
-    """Read `sources`, each a ("file" or "dir", path), in order; `flags` are oslo.log's.
+def load(sources: files.Sources, flags: Sequence[str] = ()) -> Config:
+    """Read `sources` in order; `flags` are oslo.log's."""
+    return from_files(files.read(sources), flags)
 
-    With `only`, every key but that one of `[scanner]` is passed over.
-    """
+
+def from_files(read: files.Files, flags: Sequence[str] = (), only: str | None = None) -> Config:
+    """With `only`, every key but that one of `[scanner]` is passed over."""
     entries: dict[tuple[str, str], Entry] = {}
-    sections = {GROUP, "nova"}
-    files = _files(sources)
-    defaults: dict[str, Entry] = {}
-    for path in files:
-        raw = inifile.parse(read_text(path, MAX_BYTES, pipes=True), path)
-        defaults.update((entry.key, entry) for entry in raw if entry.section == DEFAULT)
+    sections, defaults = {GROUP, "nova"}, read.defaults
+    for raw in read.entries:
         kept = [entry for entry in raw if not only or (entry.section, entry.key) == (GROUP, only)]
         entries.update(_clean(kept, sections))
     conf = cfg.ConfigOpts()
@@ -93,7 +87,7 @@ def load(
                 file.write(f'[{entry.section}]\n{entry.key} = "{entry.value}"\n')
         file.flush()
         arguments = ["--config-file", f"/proc/self/fd/{file.fileno()}", *flags]
-        config = Config(conf, entries, files, defaults)
+        config = Config(conf, entries, read.paths, defaults)
         # oslo.config would check the options that are also flags, and exit by itself.
         _check_flag_options(entries)
         try:
@@ -120,21 +114,6 @@ def _scratch_file() -> IO[str]:
     if hasattr(os, "memfd_create"):  # not in a Python built against an old glibc
         return open(os.memfd_create("config"), "w", errors="replace")
     return tempfile.TemporaryFile("w", errors="replace")
-
-
-def _files(sources: Sequence[tuple[str, str]]) -> list[str]:
-    if not sources:
-        return list(cfg.find_config_files(PROJECT, PROJECT))
-    files = []
-    for kind, path in sources:
-        path = os.path.expanduser(path)
-        if kind == "file":
-            files.append(path)
-        elif os.path.isdir(path):
-            files += sorted(map(str, Path(path).glob("*.conf")))
-        else:
-            raise problem(path, None, "not a directory")
-    return files
 
 
 def _clean(raw: list[Entry], sections: set[str]) -> dict[tuple[str, str], Entry]:

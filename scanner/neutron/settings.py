@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,20 +29,24 @@ _BY_NAME = {option.name: option for option in options.OPTIONS}
 
 def read(conf: Any = cfg.CONF) -> dict[str, Any]:
     """Return the options that count under Neutron, and warn of each entry that will not."""
+    return parse(_entries(conf), lambda mistake: LOG.warning("%s", mistake))
+
+
+def parse(entries: Iterable[Entry], warn: Callable[[str], None]) -> dict[str, Any]:
     ours: dict[str, Entry] = {}
     defaults: dict[str, Entry] = {}
-    for entry in _entries(conf):
+    for entry in entries:
         if advice := _advice(entry):
             cause = f'"{entry.key}" in [{entry.section}] is ignored by l2-scanner; {advice}'
-            LOG.warning("%s", entry.problem(cause))
+            warn(str(entry.problem(cause)))
         if entry.section == DEFAULT:
             defaults[entry.key] = entry
         elif entry.section == GROUP and entry.key in _BY_NAME:
             last, ours[entry.key] = ours.get(entry.key, entry), entry
             if last.path == entry.path and last.value != entry.value:
                 cause = f"{entry.key} is set differently on line {last.line}; this one counts"
-                LOG.warning("%s", entry.problem(cause))
-    return {name: _value_or_default(name, ours, defaults) for name in _OPTIONS}
+                warn(str(entry.problem(cause)))
+    return {name: _value_or_default(name, ours, defaults, warn) for name in _OPTIONS}
 
 
 def _entries(conf: Any) -> Iterator[Entry]:
@@ -76,7 +80,9 @@ def _advice(entry: Entry) -> str | None:
     return None
 
 
-def _value_or_default(name: str, ours: dict[str, Entry], defaults: dict[str, Entry]) -> Any:
+def _value_or_default(
+    name: str, ours: dict[str, Entry], defaults: dict[str, Entry], warn: Callable[[str], None]
+) -> Any:
     try:
         return _value(name, ours, defaults)
     except ConfigError as error:
@@ -86,7 +92,7 @@ def _value_or_default(name: str, ours: dict[str, Entry], defaults: dict[str, Ent
         cause = options.why_invalid(_BY_NAME[name], entry, error)
         problem = entry.problem(cause) if entry else ConfigError(cause)
     default = _BY_NAME[name].default
-    LOG.warning("%s; l2-scanner uses its default, %s", problem, options.show(default) or "unset")
+    warn(f"{problem}; l2-scanner uses its default, {options.show(default) or 'unset'}")
     return default
 
 

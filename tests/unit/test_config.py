@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from scanner.config import loading, novaconfig
+from scanner.config import inifile, loading, novaconfig
 from scanner.config.sample import sample as sample_text
 from scanner.core.errors import ConfigError
 from tests.helpers import ROOT
@@ -83,7 +83,7 @@ def test_each_form_reads_like_the_clean_file(load, form):
         (CLEAN + "state_file = $state_path/db", r'8: .*write "\$\$"'),
         (CLEAN + "events_file = /srv/ports.json", "8: events_file and ports_file are the same"),
         ((CLEAN + "host = é").encode("latin-1"), "8: the value of host is not UTF-8"),
-        ("#" * (loading.MAX_BYTES + 1), " larger than the limit of 1 MiB"),
+        ("#" * (inifile.MAX_BYTES + 1), " larger than the limit of 1 MiB"),
     ],
     ids=lambda value: str(value)[-30:].encode("unicode_escape").decode(),
 )
