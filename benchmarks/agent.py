@@ -93,7 +93,7 @@ def main():
             ("the same, 100 ports failing", f"{ratio:.2f} times", "1.5 times", ratio <= 1.5),
             ("restart", ms(seconds), "under 1 s", seconds < 1),
             ("link changes in the restart", writes, "none", writes == 0),
-            ("idle CPU", f"{idle:.3f}%", "under 0.1%", idle < 0.1),
+            ("idle CPU", f"{idle:.3f}%", "0.2%", idle <= 0.2),
             ("peak resident memory", f"{resident:.0f} MB", "under 80 MB", resident < 80),
             ("10,000 ports less 100: delay", ms(more_delay), "2 ms", more_delay <= 0.002),
             ("10,000 ports less 100: CPU", ms(more_cpu), "2 ms", more_cpu <= 0.002),

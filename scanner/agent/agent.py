@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 import threading
 import time
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from scanner.agent.bindings import Bindings
-from scanner.agent.bridges import BridgeWiring, keep_guests_out
+from scanner.agent.bridges import BridgeWiring, Patrol
 from scanner.agent.control import socket_of
 from scanner.agent.journal.delivery import Delivery, Subscriber
 from scanner.agent.journal.publisher import Publisher
@@ -116,7 +115,7 @@ class Agent:
             self._reconciler = Reconciler(self._devices, self._bindings, wiring, store)
             patrol = None
             if isinstance(wiring, BridgeWiring):
-                patrol = functools.partial(self._keep_guests_out, wiring)
+                patrol = Patrol(wiring, self._devices, store.states, lambda: self._reconciler.steps)
             commit = self._publisher.commit
             self._loop: Loop = own(
                 Loop(self._devices, self._bindings, self._reconciler, commit, on_scan, patrol)
@@ -266,10 +265,6 @@ class Agent:
         if not self._devices.is_stale():
             return None
         return f'network namespace "{printable(self._netns)}" is gone or new; restart the agent'
-
-    def _keep_guests_out(self, wiring: BridgeWiring) -> None:
-        if not self._devices.is_stale():  # or the name leads to somebody else's links
-            keep_guests_out(wiring, self._devices.links_now(), self._store.states)
 
     def _claim(self, thread: threading.Thread) -> None:
         self._require_open()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from scanner.agent.decide import State
 from scanner.agent.hostaccess import HostAccess
@@ -14,6 +14,7 @@ from scanner.agent.wiring import Fit, Wiring
 from scanner.core.errors import ScannerError
 from scanner.core.link import MAX_BRIDGE_PORTS, Link
 from scanner.core.text import describe
+from scanner.devices import LoopScanner
 from scanner.netlink.namespace import Netns
 from scanner.netlink.writer import Writer
 
@@ -99,19 +100,41 @@ class BridgeWiring(Wiring):
             raise _failure(f"{what} {link.name}", error) from error
 
 
-def keep_guests_out(
-    wiring: BridgeWiring, links: Mapping[str, Link], states: Mapping[str, State]
-) -> None:
-    """Block each wired device and its network's bridge again."""
-    guarded = {}
-    for device, link in links.items():
-        state = states.get(device)
-        if state and state.port and state.applied and state.ifindex == link.ifindex:
-            guarded[device] = link
-            bridge = links.get(state.port.bridge)
-            if bridge and bridge.kind == "bridge" and not state.port.is_on_operators_bridge:
-                guarded[bridge.name] = bridge
-    wiring._host_access.block_again(guarded.values())
+class Patrol:
+    """Keeps guests from the host on each wired device, and on its network's bridge."""
+
+    def __init__(
+        self,
+        wiring: BridgeWiring,
+        devices: LoopScanner,
+        states: Mapping[str, State],
+        count_steps: Callable[[], int],
+    ) -> None:
+        """The `states` change only when `count_steps` does."""
+        self._host_access = wiring._host_access
+        self._devices = devices
+        self._states = states
+        self._count_steps = count_steps
+        self._listed_at: object = None
+
+    def __call__(self) -> None:
+        if self._devices.is_stale():  # the name leads to somebody else's links
+            return
+        if (now := (self._count_steps(), self._devices.stats.events)) != self._listed_at:
+            self._listed_at = now
+            self._host_access.guard(self._wired_links())
+        self._host_access.block_again()
+
+    def _wired_links(self) -> dict[int, Link]:
+        links, wired = self._devices.links_now(), {}
+        for device, link in links.items():
+            state = self._states.get(device)
+            if state and state.port and state.applied and state.ifindex == link.ifindex:
+                wired[link.ifindex] = link
+                bridge = links.get(state.port.bridge)
+                if bridge and bridge.kind == "bridge" and not state.port.is_on_operators_bridge:
+                    wired[bridge.ifindex] = bridge
+        return wired
 
 
 def _failure(what: str, error: OSError) -> ScannerError:

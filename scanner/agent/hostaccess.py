@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import errno
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from scanner.core.errors import ScannerError
 from scanner.core.link import Link
 from scanner.core.text import describe, printable
-from scanner.netlink.addresses import Addresses
+from scanner.netlink.addresses import Addresses, Ipv6Starts
 from scanner.netlink.namespace import Netns, anchored, inside
 
 LOG = logging.getLogger(__name__)
 
 _PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_IN_TURN = 16  # links at each check
 
 
 class _Outcome(NamedTuple):
@@ -31,6 +33,11 @@ class HostAccess:
         self._addresses = Addresses(netns)
         self._warnings: dict[str, str] = {}  # the last one for each link, so that none repeats
         self._ipv6_was_off: set[int] = set()  # ifindexes
+        self._starts = Ipv6Starts(netns)
+        self._guarded: Mapping[int, Link] = {}
+        self._bridges: set[int] = set()
+        self._turns: collections.deque[int] = collections.deque()
+        self._doubted: set[int] = set()  # until a check finds them closed
 
     def block(self, link: Link) -> None:
         """Turn IPv6 off on a link. A bridge also stops answering ARP for the host's other links."""
@@ -40,9 +47,37 @@ class HostAccess:
             open_because = describe(error)
         self._warn(link, open_because)
 
-    def block_again(self, links: Collection[Link]) -> None:
-        """Check all the links that were blocked, since the kernel forgets without a word."""
-        self._ipv6_was_off &= {link.ifindex for link in links}
+    def guard(self, links: Mapping[int, Link]) -> None:
+        """Set the links, by ifindex, that `block_again` checks."""
+        self._doubted |= links.keys() - self._guarded.keys()
+        self._guarded = links
+        self._bridges = {ifindex for ifindex, link in links.items() if link.kind == "bridge"}
+        self._ipv6_was_off.intersection_update(links)
+
+    def block_again(self) -> None:
+        """Check the links that may be open, since a `sysctl` or an MTU can undo `block`.
+
+        The kernel tells when IPv6 starts on a link, which is by the time that a guest is on it.
+        So a tap needs a check only then. A few more take their turn, in case a kernel is silent.
+        Nothing tells of a bridge's ARP settings.
+        """
+        started = self._starts.read()
+        self._doubted.update(self._guarded if started is None else started)
+        if len(self._guarded) <= _IN_TURN or not self._turns:
+            self._turns = collections.deque(self._guarded)
+        in_turn = {self._turns.popleft() for _ in range(min(_IN_TURN, len(self._turns)))}
+        first = self._doubted | self._bridges | in_turn
+        if self._check(first):  # one `sysctl` can open them all
+            self._check(self._guarded.keys() - first)
+
+    def close(self) -> None:
+        self._addresses.close()
+        self._starts.close()
+
+    def _check(self, ifindexes: set[int]) -> bool:
+        """Tell whether anything had to be closed."""
+        links = [self._guarded[ifindex] for ifindex in ifindexes if ifindex in self._guarded]
+        self._doubted = (self._doubted - ifindexes) | {link.ifindex for link in links}
         outcomes: list[_Outcome] = []
         with contextlib.suppress(OSError, ScannerError):  # until the next time
             inside(self._netns, lambda: outcomes.extend(map(self._block, links)))
@@ -50,10 +85,10 @@ class HostAccess:
             if closed:
                 name, what = printable(link.name), " and ".join(closed)
                 LOG.warning("Guests could reach this host on %s again; turned off %s", name, what)
+            if not open_because:
+                self._doubted.remove(link.ifindex)
             self._warn(link, open_because)
-
-    def close(self) -> None:
-        self._addresses.close()
+        return any(outcome.closed for outcome in outcomes)
 
     def _warn(self, link: Link, open_because: str | None) -> None:
         if not open_because:

@@ -44,6 +44,7 @@ class Reconciler:
         # Each addition to the queues gets the next ticket. Once `first_ticket` is past
         # the one that a caller noted, all that was queued by then has been served.
         self.tickets = 0
+        self.steps = 0  # how many times a device has had its turn
         self.counters = Counters()
         # Links have their own queue, so that a VM that boots does not wait
         # behind a large ports file.
@@ -123,6 +124,7 @@ class Reconciler:
             queue.setdefault(device, entry)
 
     def _step(self, device: str, seen: float) -> None:
+        self.steps += 1
         now = self._facts(device)
         if self._bindings.managed and device.startswith(BRIDGE_PREFIX):
             self._bridge_changed(device, now)

@@ -1,4 +1,4 @@
-"""Tells a link's configured IPv6 addresses from the link-local one that the kernel makes."""
+"""IPv6 on links: when it starts, and which addresses somebody has configured."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 
 from scanner.core.link import Link
 from scanner.netlink import messages
-from scanner.netlink.channel import Channel
+from scanner.netlink.channel import Channel, drain, open_socket
 from scanner.netlink.messages import NLM_F_DUMP
 from scanner.netlink.namespace import Netns
 
@@ -20,6 +20,29 @@ _IFADDR = struct.Struct("=B3xI")
 _ADDRESS, _FLAGS, _PROTOCOL = 1, 8, 11
 _PERMANENT, _STABLE_PRIVACY, _KERNELS_LINK_LOCAL = 0x80, 0x800, b"\x03"
 _LINK_LOCAL = bytes.fromhex("fe80000000000000")
+_IPV6_LINKS_AND_SETTINGS = 1 << 11 | 1 << 24  # RTNLGRP_IPV6_IFINFO and RTNLGRP_IPV6_NETCONF
+_RTM_NEWNETCONF, _SETTINGS_LINK = 80, 1
+
+
+class Ipv6Starts:
+    """Hears when IPv6 starts on a link, and when a link gets fresh settings, as by a new MTU."""
+
+    def __init__(self, netns: Netns) -> None:
+        self._socket = open_socket(netns)
+        self._socket.setblocking(False)
+        self._socket.bind((0, _IPV6_LINKS_AND_SETTINGS))
+
+    def read(self) -> set[int] | None:
+        """Return the ifindexes since the last call, or None if some were lost."""
+        received, has_overflowed = drain(self._socket)
+        fields = (
+            messages.attribute(body[4:], _SETTINGS_LINK) if kind == _RTM_NEWNETCONF else body[4:8]
+            for kind, body in received
+        )
+        return None if has_overflowed else {int.from_bytes(f, sys.byteorder) for f in fields if f}
+
+    def close(self) -> None:
+        self._socket.close()
 
 
 class Addresses:

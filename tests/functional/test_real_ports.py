@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import ipaddress
+import os
 import select
 import socket
 import struct
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from pyroute2 import IPRoute
 
-from scanner.agent import Agent
+from scanner.agent import Agent, hostaccess
+from scanner.agent.bridges import Patrol
 from scanner.netlink.namespace import inside
 from tests.functional.rig import Rig
 from tests.helpers import BRIDGE, PATIENCE, make_port, until, vm_port
@@ -171,6 +174,78 @@ def test_what_lets_guests_reach_the_host_again_is_undone_and_logged(neighbour, c
         until(lambda: f"Guests could reach this host on {BRIDGE} again" in caplog.text)
         until(lambda: inside(neighbour.name, is_shut))
         assert not inside(neighbour.name, lambda: ipv6_is_off("tapstray"))
+
+
+@pytest.fixture
+def patrol(rig):
+    """It has made its first round of twelve plugged ports."""
+    rig.plug(*map(make_port, range(1, 13)))
+    patrol = Patrol(rig.wiring, rig.devices, rig.store.states, lambda: rig.reconciler.steps)
+    patrol()
+    return patrol
+
+
+@pytest.mark.parametrize("damage", ["under a guest", "before a guest", "MTU", "all", "unheard"])
+def test_a_tap_is_closed_at_the_next_check_though_it_is_not_its_turn(
+    host, real_taps, rig, patrol, monkeypatch, damage
+):
+    monkeypatch.setattr(hostaccess, "_IN_TURN", 0)
+    tap = make_port(7).device
+    with contextlib.ExitStack() as guests:
+        if damage == "under a guest":
+            guests.callback(os.close, host.open_tap(tap))
+            until(lambda: host.link(tap).carrier)
+            patrol()
+        if damage == "unheard":  # the socket overflows
+            monkeypatch.setattr("scanner.netlink.addresses.drain", lambda _: ([], True))
+        if damage == "MTU":
+            host.set(BRIDGE, mtu=1400)  # or it follows the tap's, and gives the damage away
+            for mtu in (1200, 1500):
+                host.set(tap, mtu=mtu)
+        else:
+            setting("all" if damage == "all" else tap).write_text("0")
+        if damage == "before a guest":
+            guests.callback(os.close, host.open_tap(tap))
+        if "guest" in damage:
+            until(lambda: ipv6_addresses(tap))
+        assert not ipv6_is_off(tap)
+        patrol()
+
+        assert ipv6_is_off(tap)
+
+
+def test_a_tap_of_which_the_kernel_says_nothing_gets_its_turn(rig, patrol, monkeypatch):
+    monkeypatch.setattr(hostaccess, "_IN_TURN", 2)
+    for tap in (make_port(number).device for number in (1, 12)):
+        setting(tap).write_text("0")
+        for _ in range(7):
+            patrol()
+
+        assert ipv6_is_off(tap)
+
+
+def test_an_idle_check_reads_the_bridge_and_only_the_taps_in_turn(rig, patrol, monkeypatch):
+    monkeypatch.setattr(hostaccess, "_IN_TURN", 2)
+    monkeypatch.setattr(hostaccess, "_read", read := mock.Mock(wraps=hostaccess._read))
+    patrol()
+
+    names = {call.args[1] for call in read.call_args_list}
+    assert BRIDGE in names and len(names) <= 3
+
+
+def test_a_tap_is_closed_once_the_address_that_kept_it_open_goes(host, patrol, monkeypatch):
+    tap = make_port(7).device
+    setting(tap).write_text("0")
+    add_address(host.link(tap), "2001:db8::1", 64)
+    patrol()
+    monkeypatch.setattr(hostaccess, "_IN_TURN", 0)
+    patrol()
+    assert not ipv6_is_off(tap)
+
+    with IPRoute() as ipr:
+        ipr.addr("del", index=host.link(tap).ifindex, address="2001:db8::1", prefixlen=64)
+    patrol()
+    assert ipv6_is_off(tap)
 
 
 def router_advertisement(prefix):
