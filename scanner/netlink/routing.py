@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import socket
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from scanner.netlink import messages
+from scanner.netlink import messages, routefilter
 from scanner.netlink.channel import Channel, drain, open_socket
 from scanner.netlink.messages import NLM_F_DUMP
+from scanner.netlink.routefilter import LINK_SCOPE, MULTIPATH, NEW_ROUTE, OUTPUT_LINK, UNICAST
 
 # From <linux/rtnetlink.h> and <linux/if_addr.h>.
 _ADDRESS_AND_ROUTE_GROUPS = 0x10 | 0x40 | 0x100 | 0x400
-_NEW_ADDRESS, _DELETED_ADDRESS, _GET_ADDRESSES, _NEW_ROUTE, _GET_ROUTES = 20, 21, 22, 24, 26
+_NEW_ADDRESS, _DELETED_ADDRESS, _GET_ADDRESSES, _GET_ROUTES = 20, 21, 22, 26
 _ADDRESS = struct.Struct("=BxBBI")  # family, flags, scope, ifindex
 _ROUTE = struct.Struct("=4xBBxB4x")  # table, protocol, type
 _NEXT_HOP = struct.Struct("=H2xI")
-_PEER, _LOCAL, _OUTPUT_LINK, _MULTIPATH = 1, 2, 4, 9
-_PERMANENT, _LINK_SCOPE, _LOCAL_TABLE, _UNICAST = 0x80, 253, 255, 1
+_PEER, _LOCAL = 1, 2
+_PERMANENT, _LOCAL_TABLE = 0x80, 255
 _BY_KERNEL, _BY_ADVERTISEMENT = 2, 9
+
+_BUSY = 32  # routes over one link, in one read
+_BUFFER_BYTES = 4 << 20  # or as much as net.core.rmem_max allows
 
 
 class Use(NamedTuple):
@@ -32,10 +38,15 @@ class Use(NamedTuple):
 
 
 class Routing:
+    """One route shows that a link is used, so the kernel is told to be silent about a busy link."""
+
     def __init__(self) -> None:
         self._channel = Channel(None)
         self._socket = open_socket(None)
         self._socket.setblocking(False)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
+        self._muted: list[int] = []  # ifindexes, the oldest first
+        self._mute([])
         self._socket.bind((0, _ADDRESS_AND_ROUTE_GROUPS))
         self._needs_dump = True
 
@@ -45,26 +56,42 @@ class Routing:
     def read(self) -> list[Use]:
         """Return the addresses that came or went since the last call, and the routes that came.
 
-        The first call returns all that there are, and so does one after an overflow.
+        The first call returns all that there are, and so does one after an overflow. A muted
+        link may have got a route at any time, and under a new name, so every call returns it.
         """
         received, has_overflowed = drain(self._socket)
-        uses = [use for kind, body in received for use in _uses(kind, body)]
+        uses = _count(received)
         self._needs_dump |= has_overflowed
         if self._needs_dump:
-            uses += self.addresses() + self._dump(_GET_ROUTES, _ROUTE.size)
+            uses.update(self.addresses())
+            uses.update(self._dump(_GET_ROUTES, _ROUTE.size))
             self._needs_dump = False
-        return uses
+        muted = [Use(ifindex, None, False) for ifindex in self._muted]
+        busy = (u for u in uses if uses[u] >= _BUSY and not (u.address or u.is_learnt))
+        if new := [use.ifindex for use in busy if use not in muted]:
+            self._mute(new)
+        return [*uses, *muted]
 
     def addresses(self) -> list[Use]:
-        return self._dump(_GET_ADDRESSES, _ADDRESS.size)
+        return list(self._dump(_GET_ADDRESSES, _ADDRESS.size))
 
     def close(self) -> None:
         self._socket.close()
         self._channel.close()
 
-    def _dump(self, request: int, size: int) -> list[Use]:
+    def _mute(self, links: list[int]) -> None:
+        muted = [*self._muted, *links][-routefilter.MOST_LINKS :]
+        with contextlib.suppress(OSError):  # the old filter stays, and we only hear more
+            routefilter.attach(self._socket, muted)
+            self._muted = muted
+
+    def _dump(self, request: int, size: int) -> collections.Counter[Use]:
         replies = self._channel.request(request, NLM_F_DUMP, bytes(size))
-        return [use for kind, _, body in replies for use in _uses(kind, body)]
+        return _count((kind, body) for kind, _, body in replies)
+
+
+def _count(received: Iterable[tuple[int, bytes]]) -> collections.Counter[Use]:
+    return collections.Counter(use for kind, body in received for use in _uses(kind, body))
 
 
 def _uses(kind: int, body: bytes) -> Iterator[Use]:
@@ -72,21 +99,21 @@ def _uses(kind: int, body: bytes) -> Iterator[Use]:
         family, flags, scope, ifindex = _ADDRESS.unpack_from(body)
         is_ipv6, attributes = family == socket.AF_INET6, body[_ADDRESS.size :]
         address = messages.attribute(attributes, _LOCAL) or messages.attribute(attributes, _PEER)
-        if address and (family == socket.AF_INET or (is_ipv6 and scope != _LINK_SCOPE)):
+        if address and (family == socket.AF_INET or (is_ipv6 and scope != LINK_SCOPE)):
             is_learnt = is_ipv6 and not flags & _PERMANENT
             yield Use(ifindex, socket.inet_ntop(family, address), is_learnt)
-    elif kind == _NEW_ROUTE:
+    elif kind == NEW_ROUTE:
         table, protocol, route_type = _ROUTE.unpack_from(body)
         # The kernel's own routes only follow from an address.
-        if route_type == _UNICAST and table != _LOCAL_TABLE and protocol != _BY_KERNEL:
+        if route_type == UNICAST and table != _LOCAL_TABLE and protocol != _BY_KERNEL:
             for ifindex in _next_hops(body[_ROUTE.size :]):
                 yield Use(ifindex, None, protocol == _BY_ADVERTISEMENT)
 
 
 def _next_hops(attributes: bytes) -> Iterator[int]:
-    if link := messages.attribute(attributes, _OUTPUT_LINK):
+    if link := messages.attribute(attributes, OUTPUT_LINK):
         yield int.from_bytes(link, sys.byteorder)
-    hops = messages.attribute(attributes, _MULTIPATH) or b""
+    hops = messages.attribute(attributes, MULTIPATH) or b""
     while len(hops) >= _NEXT_HOP.size:
         length, ifindex = _NEXT_HOP.unpack_from(hops)
         yield ifindex
