@@ -1,4 +1,4 @@
-"""All that keeps a wired host right: repairs, the catch-up after a reconnect, and the polls."""
+"""All that keeps a wired host right: repairs, the catch-up after a reconnect, address groups."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from scanner.core.retry import Clock
+from scanner.neutron.catchup.addressgroups import AddressGroups
 from scanner.neutron.catchup.messages import CatchUp
-from scanner.neutron.catchup.polls import Polls
 from scanner.neutron.catchup.rabbitmq import Reconnects
 from scanner.neutron.common.activity import Activity
 from scanner.neutron.common.interfaces import Arguments, BridgeManager, StockLoop
@@ -24,7 +24,7 @@ from scanner.neutron.pipeline.uplinks import Uplinks
 LOG = logging.getLogger(__name__)
 
 _REST_AFTER_A_FAULT = 5.0
-_LONGEST_SLEEP = 6.5  # seconds; nothing wakes the loop for a reconnect or for the polls
+_LONGEST_SLEEP = 6.5  # seconds; nothing wakes the loop for a reconnect
 
 
 class Upkeep:
@@ -43,11 +43,11 @@ class Upkeep:
         steps, filters = batches.steps, batches.filters
         self.survey = survey = Survey(loop, bridge_manager, steps, filters, backlog, clock)
         self.repairs = Repairs(loop, survey, steps, filters, backlog.ledger.policy, wake, clock)
-        self.reconnects = Reconnects(loop)
+        self._address_groups = AddressGroups(loop, filters, wake, clock)
+        self.reconnects = Reconnects(loop, self._address_groups.servers)
         self.catch_up = CatchUp(loop, steps, filters, backlog, survey, clock)
         self.jobs = Jobs(activity, wake, clock)  # apart, so that a lost call holds up no port
         self.jobs.most = 1
-        self._polls = Polls(loop, filters, clock)
         self._uplinks = Uplinks(loop.mgr, bridge_manager)
         self._backlog = backlog
         self._links = links
@@ -92,7 +92,7 @@ class Upkeep:
             self.survey.forwarding.note_reconnect()
             self.catch_up.note_reconnect()
         self.catch_up.check(self.jobs, self._ports_jobs)
-        self._polls.check(self.jobs)
+        self._address_groups.check(self.jobs)
         with self._activity.doing("looking for damage"):
             self.survey.links.read()
             self._links.forgive_drifts(self.survey.links.has_lost_its_bridge)

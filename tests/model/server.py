@@ -136,10 +136,6 @@ class Server:
         found = {
             "Port": [port.as_object() for port in (*self.ports.values(), *self.far_ports)],
             "Network": [Object(id=network, mtu=mtu) for network, mtu in self.mtus.items()],
-            "AddressGroup": [
-                Object(id=group, addresses=[Object(address=address) for address in addresses])
-                for group, addresses in self.address_groups.items()
-            ],
         }[kind]
         for field, wanted in filters.items():
             found = [each for each in found if getattr(each, field) in wanted]

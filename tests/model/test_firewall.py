@@ -418,23 +418,6 @@ def test_with_repair_off_a_new_member_closes_the_ports_as_under_stock(cloud, net
     assert forward(netfilter)[-1] == ACCEPT_ALL
 
 
-def test_an_address_that_leaves_an_address_group_is_shut_out_with_its_flows(
-    cloud, ports, netfilter
-):
-    cloud.server.address_groups["office"] = {"203.0.113.0/25", "203.0.113.200/32"}
-    cloud.server.set_rules("db", [(3306, "office")])
-    (port,) = cloud.boot(groups=["db"])
-    cloud.run(10)
-    cloud.server.calls.clear()
-    cloud.run(100)
-    assert cloud.server.calls in ({"read": 4}, {"read": 5})
-
-    cloud.server.address_groups["office"].remove("203.0.113.0/25")
-    cloud.run(23)
-    assert netfilter.sets["NIPv4office"] == {"203.0.113.200"}
-    assert cloud.kernel.checked_flows == [port.address]
-
-
 def test_a_restart_has_the_flows_of_running_ports_checked_once(cloud, ports):
     cloud.restart(meanwhile=lambda: cloud.server.set_rules("web", []))
     cloud.run(5)

@@ -197,6 +197,12 @@ def test_an_address_that_leaves_an_address_group_is_shut_out(stack, vms, theirs)
     stack.until(lambda: not flow.passes(), 60, every=0.5)
     assert Flow(theirs, vms[0]).open()
 
+    # By now only a push can tell of a change.
+    stack.until(lambda: "Subscribed to the changes of address groups" in stack.log())
+    for change, is_open in [("add", True), ("remove", False)] * 2:
+        stack.api("PUT", f"address-groups/{office}/{change}_addresses", gone)
+        stack.until(lambda want=is_open: Flow(theirs, vms[0], "udp").open() == want, 30)
+
 
 @pytest.mark.newest_only
 def test_a_rule_that_is_revoked_while_the_agent_is_stopped_loses_its_flows(stack, vms, theirs):
