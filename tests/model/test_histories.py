@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests.model.netfilter import PROGRAMS
+from tests.model.server import FLOODING
 
 SEEDS = range(1000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 40)
 
@@ -95,6 +96,8 @@ class History:
 
     def event_remote_port_goes(self):
         for port in self.random.sample(self.server.far_ports, min(2, len(self.server.far_ports))):
+            if port.network not in self.cloud.loop.rpc_callbacks.network_map:  # Neutron ignores it
+                self.cloud.unheard |= {(port.mac, port.host), (FLOODING[0], port.host)}
             self.server.delete_far_port(port)
 
     def event_restart(self):
