@@ -23,7 +23,7 @@ from scanner.core.text import listing
 from scanner.neutron.common.interfaces import Arguments, Firewall, Loop, Record
 from scanner.neutron.common.jobs import OVERDUE, Call, Jobs
 from scanner.neutron.firewall.answers import Answers
-from scanner.neutron.firewall.rollback import roll_back_failed_updates
+from scanner.neutron.firewall.failures import roll_back_failed_updates
 from scanner.neutron.firewall.writer import FirewallWriter
 from scanner.neutron.pipeline import foreign
 from scanner.neutron.pipeline.adapters import Adapter
