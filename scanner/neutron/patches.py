@@ -12,7 +12,9 @@ It changes, for as long as the process lives:
 - `_delete_vif_mac_rules` of `arp_protect`, in `ebtables`, since it hangs Neutron 21.0.
 - `_process` of the firewall's conntrack manager, in `conntrack`, to sift what it queues.
 - `_apply` of the firewall's iptables manager, in `applies`, to see what it had to put right.
-- The firewall's `defer_apply`, in `rollback`, so that a failed update leaves its memory as it was.
+- The firewall's `filter_defer_apply_off`, in `failures`, so that a failed update's cuts are not
+  lost. It then sets `_pre_defer_filtered_ports` and its like, and calls
+  `_remove_conntrack_entries_from_sg_updates`.
 - Its `_remove_chains_apply`, and in that call its tables' `remove_chain`, in `teardown`, for speed.
 - The QoS extension's `_process_update_policy`, to hear of a policy that we are pulling, and its
   driver's `iptables_manager`, in `qos` and `marks`.

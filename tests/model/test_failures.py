@@ -3,6 +3,7 @@
 import pytest
 
 from scanner.neutron.pipeline import foreign
+from tests.model.server import Port
 
 SSH, HTTP, ODD = (22, None), (80, None), (132, None)
 
@@ -102,13 +103,15 @@ def test_a_range_that_leaves_a_group_has_its_connections_cut_though_ipset_fails(
     assert cloud.kernel.checked_flows == [port.address] * 2  # the first came too early
 
 
-def test_a_removal_that_fails_leaves_the_ports_addresses_in_its_rules(cloud, vms):
+def test_a_removal_that_fails_never_lets_the_port_use_any_address(cloud, vms):
     cloud.kernel.delete(vms[0].device)
     cloud.run(5.9)
     cloud.kernel.fails["iptables"] = 1
-    cloud.run(0.5)
+    for _ in range(50):
+        cloud.run(0.1)
+        assert all(f"-s {vms[0].address}/32" in r for r in cloud.kernel.rules() if vms[0].mac in r)
 
-    assert f"-s {vms[0].address}/32" in str(cloud.kernel.rules())
+    assert vms[0].device not in str(cloud.kernel.rules())
 
 
 def test_the_extensions_get_a_gone_ports_id_at_each_attempt(cloud, vms):
@@ -168,3 +171,46 @@ def test_the_start_ends_though_its_only_tap_is_re_created_after_a_failure(cloud)
 
     assert cloud.server.events[port.device] == ["plugged", "unplugged", "plugged"]
     cloud.assert_all_is_right()
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "a tap comes", "a tap goes"])
+def test_a_revoked_rule_never_comes_back_while_ip6tables_fails(cloud, vms, monkeypatch, meanwhile):
+    netfilter, allowed = cloud.kernel.netfilter, []
+    load = netfilter.load
+
+    def load_only_ipv4(program, *what, **how):
+        if program == "ip6tables":
+            raise RuntimeError("ip6tables-restore has failed")
+        load(program, *what, **how)
+        allowed.append(cloud.allows(vms[0], 22))
+
+    with monkeypatch.context() as patches:
+        patches.setattr(netfilter, "load", load_only_ipv4)
+        cloud.server.set_rules("web", [HTTP])
+        if meanwhile == "a tap comes":
+            cloud.boot(groups=["db"])
+        elif meanwhile == "a tap goes":
+            cloud.kernel.delete(vms[1].device)
+        cloud.run(60)
+    cloud.run(30)
+
+    assert True not in allowed[allowed.index(False) :]
+    assert (vms[0].address, "tcp", None) in cloud.kernel.cuts
+    cloud.assert_all_is_right()
+
+
+@pytest.mark.parametrize("has_ipsets", [True, False])
+def test_a_member_that_left_during_failed_updates_has_its_connections_cut(
+    cloud, option, has_ipsets
+):
+    option("enable_ipset", has_ipsets)
+    cloud.restart()
+    cloud.server.set_rules("db", [(3306, "web")])
+    cloud.server.add(member := Port(99, "net1", ["web"]))
+    (port,) = cloud.boot(groups=["db"])
+    cloud.run(5)
+    cloud.kernel.fails["iptables"] = 3
+    cloud.server.delete(member)
+    cloud.run(20)
+
+    assert (port.address, None, member.address) in cloud.kernel.cuts

@@ -1,61 +1,54 @@
-"""Makes an update that iptables refuses leave the firewall's memory as it was.
+"""Has Neutron cut the connections of a revoked rule though the first update for it fails.
 
-Neutron changes its memory first. After a failure, a retry would find no rule revoked and cut no
-connection, and a rule that iptables refuses would fail every later update and repair.
+Neutron changes its memory, applies it, and then cuts for what the memory has lost. After a failure,
+a retry would find nothing lost. The memory is not rolled back: one of the tables may have taken the
+update, and the next update or repair would write the revoked rule back into it.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
-
-from scanner.neutron.common.interfaces import Firewall
+from scanner.neutron.common.interfaces import Firewall, Members, Record, Rule
 
 
-def roll_back_failed_updates(firewall: Firewall) -> None:
-    firewall.defer_apply = partial(_all_or_nothing, firewall)
+class FailedUpdates:
+    """Comes between the firewall and the end of each of its updates."""
 
+    def __init__(self, firewall: Firewall) -> None:
+        self.has_last_failed = False  # so the kernel may have other rules than Neutron's memory
+        self._firewall = firewall
+        # All that may have been in force since the last update that worked.
+        self._rules: dict[str, list[Rule]] = {}
+        self._members: dict[str, Members] = {}
+        self._ports: dict[str, Record] = {}
+        self._apply = firewall.filter_defer_apply_off
+        firewall.filter_defer_apply_off = self._end_update
 
-@contextlib.contextmanager
-def _all_or_nothing(firewall: Firewall) -> Iterator[None]:
-    restore = _save(firewall)
-    firewall.filter_defer_apply_on()
-    try:
-        yield
-    finally:
+    def _end_update(self) -> None:
         try:
-            firewall.filter_defer_apply_off()
+            self._apply()
         except Exception:
-            restore()
+            self.has_last_failed = True
+            self._remember_the_old_state()
             raise
+        if self.has_last_failed:
+            self.has_last_failed = False
+            self._cut_for_the_old_state()
 
+    def _remember_the_old_state(self) -> None:
+        firewall = self._firewall
+        for group, rules in firewall.pre_sg_rules.items():
+            known = self._rules.setdefault(group, [])
+            known += [rule for rule in rules if rule not in known]
+        self._members = {**firewall.pre_sg_members, **self._members}
+        self._ports = {**firewall._pre_defer_filtered_ports, **self._ports}
 
-def _save(firewall: Firewall) -> Callable[[], None]:
-    iptables = firewall.iptables
-    shared: list[dict[str, Any]] = [
-        firewall.filtered_ports,
-        firewall.unfiltered_ports,
-        firewall.sg_rules,
-    ]
-    copies = [dict(each) for each in shared]
-    members, trusted = dict(firewall.sg_members), list(firewall.trusted_ports)
-    tables = [
-        (table, list(table.rules), set(table.chains))
-        for family in (iptables.ipv4, iptables.ipv6)
-        for name, table in family.items()
-        if name != "mangle"  # it is QoS's
-    ]
-
-    def restore() -> None:
-        for each, copy in zip(shared, copies):  # in place, as the conntrack manager holds them too
-            each.clear()
-            each.update(copy)
-        firewall.sg_members.update(members)  # a new group stays, so that its ipset is cleared up
-        firewall.trusted_ports = trusted
-        for table, rules, chains in tables:
-            table.rules, table.chains = rules, chains
-        iptables.iptables_apply_deferred = False
-
-    return restore
+    def _cut_for_the_old_state(self) -> None:
+        firewall = self._firewall
+        firewall.pre_sg_rules, self._rules = self._rules, {}
+        firewall.pre_sg_members, self._members = self._members, {}
+        firewall._pre_defer_filtered_ports, self._ports = self._ports, {}
+        firewall.security_group_updated("sg_rule", firewall.pre_sg_rules)
+        firewall.security_group_updated("sg_member", [], list(firewall._pre_defer_filtered_ports))
+        if not firewall.enable_ipset:  # an ipset's lost members are cut for as it changes
+            firewall.security_group_updated("sg_member", firewall.pre_sg_members)
+        firewall._remove_conntrack_entries_from_sg_updates()

@@ -23,7 +23,7 @@ from scanner.core.text import listing
 from scanner.neutron.common.interfaces import Arguments, Firewall, Loop, Record
 from scanner.neutron.common.jobs import OVERDUE, Call, Jobs
 from scanner.neutron.firewall.answers import Answers
-from scanner.neutron.firewall.failures import roll_back_failed_updates
+from scanner.neutron.firewall.failures import FailedUpdates
 from scanner.neutron.firewall.writer import FirewallWriter
 from scanner.neutron.pipeline import foreign
 from scanner.neutron.pipeline.adapters import Adapter
@@ -71,6 +71,7 @@ class Filters:
         self._jobs = jobs
         self._clock = clock
         self._writer: FirewallWriter | None = None  # without one, Neutron's agent does it all
+        self._failures: FailedUpdates | None = None
         self._held: set[str] = set()  # the devices that lack a refused rule, as of their `set_up`
         self._updates: list[_Update] = []
         self._call_numbers = itertools.count()
@@ -86,6 +87,12 @@ class Filters:
         is_used = is_iptables and not sg_agent.noopfirewall_or_firewall_disabled
         return sg_agent.firewall if is_used else None
 
+    @property
+    def is_in_force(self) -> bool:
+        """Tell whether the kernel was given all that the firewall has in its memory."""
+        has_failed = self._failures and self._failures.has_last_failed
+        return not (self.with_inherited_rules or has_failed)
+
     def begin(self, devices: Collection[str]) -> None:
         """Take on a new firewall, on a host that has `devices`."""
         self._writer, sg_agent = None, self._loop.sg_agent
@@ -93,7 +100,7 @@ class Filters:
             return
         if foreign.is_known_sg_agent(sg_agent):
             self._writer = FirewallWriter(sg_agent, self._note_flows)
-        roll_back_failed_updates(firewall)
+        self._failures = FailedUpdates(firewall)
         self._adapter.take_on(firewall, self._note_flows)
         self._found_running = set(devices)
         if devices:
@@ -168,7 +175,8 @@ class Filters:
             answers = yield from self._ask(update, one_of_each)
             writer.try_refused_rules(answers)
             # Without repairs, only an apply takes Neutron's jumps back above another program's.
-            if self._loop._scanner_repairs and writer.leaves_iptables_alone(answers):
+            may_skip = self._loop._scanner_repairs and self.is_in_force
+            if may_skip and writer.leaves_iptables_alone(answers):
                 writer.set_groups(answers)
             else:
                 with self._resting_afterwards():
@@ -186,15 +194,11 @@ class Filters:
 
     def remove(self, devices: set[str]) -> None:
         sg_agent, ports = self._loop.sg_agent, self.firewall.filtered_ports if self.firewall else {}
-        records = {device: ports[device] for device in devices.intersection(ports)}
         # The connections of their addresses may be other ports' by now.
-        ports.update({device: {**port, "fixed_ips": []} for device, port in records.items()})
+        ports.update({d: {**ports[d], "fixed_ips": []} for d in devices.intersection(ports)})
         # Neutron would take an unknown device for a trusted one if it refiltered it.
         sg_agent.devices_to_refilter -= devices
-        try:
-            sg_agent.remove_devices_filter(devices)
-        finally:  # those that a failure has left must not get rules for any address
-            ports.update({device: port for device, port in records.items() if device in ports})
+        sg_agent.remove_devices_filter(devices)
         self._held -= devices
 
     def _note_flows(self, devices: Iterable[str], has_lost_a_rule: bool) -> None:

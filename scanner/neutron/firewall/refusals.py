@@ -36,25 +36,33 @@ class Refusals:
             group: [rule for rule in groups[group] if _key(rule) in self._causes[group]]
             for group in groups.keys() & self._causes.keys()
         }
-        self.find(firewall, suspects)
+        still_refused = _causes(firewall, suspects)
+        self._causes = {g: c for g, c in self._causes.items() if g not in suspects} | still_refused
 
     def find(self, firewall: Firewall, groups: Groups) -> bool:
         """Note which of the groups' rules are refused, and tell whether any is."""
-        found: dict[str, dict[str, str]] = {}
-        for program in ("iptables", "ip6tables") if firewall.iptables.use_ipv6 else ("iptables",):
-            texts = [
-                (group, _key(rule), text)
-                for group, rules in groups.items()
-                for rule in rules
-                if (text := _as_text(firewall, program, rule))
-            ]
-            errors = dict(_refused(firewall, program, sorted({text for *_, text in texts})))
-            for group, key, text in texts:
-                if text in errors:
-                    cause = f'{program} refuses "{text}" of security group {group}: {errors[text]}'
-                    found.setdefault(group, {})[key] = cause
-        self._causes = {**{g: c for g, c in self._causes.items() if g not in groups}, **found}
+        found = _causes(firewall, groups)
+        for group, causes in found.items():
+            self._causes.setdefault(group, {}).update(causes)
         return bool(found)
+
+
+def _causes(firewall: Firewall, groups: Groups) -> dict[str, dict[str, str]]:
+    """Try the rules. By group and key, say why each refused one is refused."""
+    found: dict[str, dict[str, str]] = {}
+    for program in ("iptables", "ip6tables") if firewall.iptables.use_ipv6 else ("iptables",):
+        texts = [
+            (group, _key(rule), text)
+            for group, rules in groups.items()
+            for rule in rules
+            if (text := _as_text(firewall, program, rule))
+        ]
+        errors = dict(_refused(firewall, program, sorted({text for *_, text in texts})))
+        for group, key, text in texts:
+            if text in errors:
+                cause = f'{program} refuses "{text}" of security group {group}: {errors[text]}'
+                found.setdefault(group, {})[key] = cause
+    return found
 
 
 def _key(rule: Rule) -> str:

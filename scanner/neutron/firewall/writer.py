@@ -49,8 +49,12 @@ class FirewallWriter:
         try:
             update()
         except Exception:
-            if not self._refusals.find(self._firewall, answers.rules):
+            # An earlier update that failed for another cause may have left a refused rule too.
+            rules = {**self._firewall.sg_rules, **answers.rules}
+            if not self._refusals.find(self._firewall, rules):
                 raise
+            # Before the update, so that Neutron does not take them for revoked, and cut for them.
+            self._firewall.sg_rules.update(self._refusals.leave_out(rules))
             update()
 
     def set_groups(self, answers: Answers) -> None:
