@@ -128,7 +128,7 @@ class Daemon:
             self._upkeep.check()
             self.health.is_connected = self._upkeep.reconnects.is_connected()
             self._status.check()
-        blocker = "the first filters of the running ports" if filters.with_inherited_rules else None
+        blocker = "the first filters of the running ports" if filters.is_starting else None
         self._activity.blocked_by(blocker)
         end = self._clock() + _LONGEST_PASS
         while (is_busy := self._batches.start_next()) and self._clock() < end:

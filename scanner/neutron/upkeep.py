@@ -13,6 +13,8 @@ from scanner.neutron.catchup.rabbitmq import Reconnects
 from scanner.neutron.common.activity import Activity
 from scanner.neutron.common.interfaces import Arguments, BridgeManager, StockLoop
 from scanner.neutron.common.jobs import Jobs
+from scanner.neutron.firewall.cuts import Cuts
+from scanner.neutron.host.compare.connections import in_connections
 from scanner.neutron.host.repairs import Repairs
 from scanner.neutron.host.state import Difference
 from scanner.neutron.host.survey import Survey
@@ -42,13 +44,21 @@ class Upkeep:
     ) -> None:
         steps, filters = batches.steps, batches.filters
         self.survey = survey = Survey(loop, bridge_manager, steps, filters, backlog, clock)
-        self.repairs = Repairs(loop, survey, steps, filters, backlog.ledger.policy, wake, clock)
+        self.repairs = Repairs(loop, survey, steps, filters, backlog.ledger.policy, clock)
+        self._cuts = Cuts(
+            filters,
+            survey.around_the_firewall,
+            lambda: self.repairs.is_on,
+            backlog.ledger.policy,
+            clock,
+        )
         self._address_groups = AddressGroups(loop, filters, wake, clock)
         self.reconnects = Reconnects(loop, self._address_groups.servers)
         self.catch_up = CatchUp(loop, steps, filters, backlog, survey, clock)
         self.jobs = Jobs(activity, wake, clock)  # apart, so that a lost call holds up no port
         self.jobs.most = 1
         self._uplinks = Uplinks(loop.mgr, bridge_manager)
+        self._filters = filters
         self._backlog = backlog
         self._links = links
         self._ports_jobs = ports_jobs
@@ -63,7 +73,7 @@ class Upkeep:
         if self._clock() < self._rest_until:
             return [self._rest_until]
         due = self.repairs.due_times() + self.catch_up.due_times() + self.jobs.due_times()
-        return [*due, self._clock() + _LONGEST_SLEEP]
+        return [*due, *self._cuts.due_times(), self._clock() + _LONGEST_SLEEP]
 
     def hearing(self, rpc: str, arguments: Arguments) -> AbstractContextManager[None]:
         return self.survey.forwarding.hearing(rpc, arguments)
@@ -80,11 +90,15 @@ class Upkeep:
     def look_now(self) -> None:
         with self._activity.doing("looking for damage"):
             self.repairs.look_now()
+        self._cuts.recheck_soon()
 
     def standing(self) -> list[Difference]:
         """Return all that is wrong with the host, what affects most ports first. Any thread."""
         found = sorted(self.repairs.standing(), key=lambda difference: -len(difference.taps))
-        return found + self.catch_up.standing()
+        if failure := self._cuts.failure:
+            what = f"connections that no rule allows cannot be cut: {failure.error}"
+            found.append(Difference("cutting", what, list(self._filters.to_review.copy())))
+        return [*found, *self.catch_up.standing(), *in_connections(self._cuts.left)]
 
     def _check(self) -> None:
         self.jobs.take_answers()
@@ -97,5 +111,7 @@ class Upkeep:
             self.survey.links.read()
             self._links.forgive_drifts(self.survey.links.has_lost_its_bridge)
             self.repairs.check()
+            if not self.repairs.is_one_due():  # a hole is closed before its connections are cut
+                self._cuts.check(self.jobs)
         if self._uplinks.has_one_come(self.survey.links.scanner.links_now(self._uplinks.names)):
             self._backlog.note_uplink()

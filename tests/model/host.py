@@ -14,7 +14,8 @@ from oslo_config import cfg
 from scanner.netlink.queries import Tunnel
 from scanner.neutron import ScannerLoopMixin, ScannerManagerMixin
 from scanner.neutron.catchup.reader import Reader
-from scanner.neutron.firewall import conntrack, flows
+from scanner.neutron.common import root
+from scanner.neutron.firewall import conntrack, review
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.status import service
 from scanner.neutron.status.checks import checker
@@ -112,7 +113,7 @@ def start_agent(kernel, server, clock, monkeypatch, is_ours=True):
     def sift(manager, note_pairs):
         def take(ports, *rule):
             with_pairs = [port["device"] for port in ports if port["allowed_address_pairs"]]
-            note_pairs(with_pairs, not any(rule[1:]))
+            note_pairs(with_pairs)
             kernel.note_cut(ports, *rule)
 
         manager._process = take
@@ -130,7 +131,8 @@ def start_agent(kernel, server, clock, monkeypatch, is_ours=True):
     monkeypatch.setattr(ip_conntrack, "eventlet", mock.Mock())
     monkeypatch.setattr(conntrack, "sift_clean_ups", sift)
     monkeypatch.setattr("scanner.neutron.host.kernel.Kernel", kernel.open)
-    monkeypatch.setattr(flows.Cutter, "start", lambda _, *what: kernel.note_checked_flows(*what))
+    monkeypatch.setattr(root, "call", kernel.call)
+    monkeypatch.setattr(review, "Connections", lambda: kernel.connections)
     monkeypatch.setattr(Reader, "_rpc", server)
     for module in (checker, service):
         monkeypatch.setattr(module, "start_thread", lambda function, wait: function())

@@ -1,11 +1,14 @@
 """What outlives an agent. It stands in for the kernel, and for the programs that run as root."""
 
 import collections
+import json
 import re
 
 from scanner.netlink.queries import Entry, LinkSettings, Tunnel
 from scanner.netlink.routing import Use
+from scanner.neutron.firewall import review
 from scanner.testing import FakeNamespace
+from tests.model.connections import Connections
 from tests.model.netfilter import Netfilter
 from tests.model.server import FLOODING, LOCAL_IP
 
@@ -22,6 +25,7 @@ class Kernel:
         self.forwarding = collections.defaultdict(set)  # (MAC, its host's address)
         self.neighbours = collections.defaultdict(dict)
         self.tunnels = {}
+        self.connections = Connections()
         self.more_settings = collections.defaultdict(dict)  # the fields of `LinkSettings`
         self.qdisc_kinds = collections.defaultdict(dict)
         self.altnames = {}  # each with its link's name
@@ -140,8 +144,13 @@ class Kernel:
             remotes = remote_ips or [None]
             self.cuts += [(a, rule.get("protocol"), r) for a in addresses for r in remotes]
 
-    def note_checked_flows(self, guests, sets):
-        self.checked_flows += [guest.addresses[0] for guest in guests if guest.rules]
+    def call(self, function, *arguments):
+        """As a root process does."""
+        self.may_fail("root")
+        if function is review.find and arguments[1] is None:
+            ports = (port for bridge in arguments[0].bridges for port in bridge.ports)
+            self.checked_flows += [port.fixed_ips[0] for port in ports if port.is_reviewed]
+        return json.loads(json.dumps(function(*json.loads(json.dumps(arguments)))))
 
     def execute(self, command, process_input=None, **_):
         program, *words = command

@@ -418,26 +418,6 @@ def test_with_repair_off_a_new_member_closes_the_ports_as_under_stock(cloud, net
     assert forward(netfilter)[-1] == ACCEPT_ALL
 
 
-def test_a_restart_has_the_flows_of_running_ports_checked_once(cloud, ports):
-    cloud.restart(meanwhile=lambda: cloud.server.set_rules("web", []))
-    cloud.run(5)
-    cloud.boot()
-    cloud.server.update(ports[0])
-    cloud.run(30)
-
-    assert sorted(cloud.kernel.checked_flows) == sorted(port.address for port in ports)
-
-
-def test_a_revoked_rule_has_the_flows_of_address_pairs_checked(cloud, ports):
-    cloud.server.update(ports[0], shared_addresses=["10.7.0.0/24"])
-    cloud.run(5)
-    cloud.kernel.checked_flows.clear()
-    cloud.server.set_rules("web", [])
-    cloud.run(2)
-
-    assert cloud.kernel.checked_flows == [ports[0].address]
-
-
 def test_slow_looks_take_turns_with_the_ports_and_with_each_other(cloud, netfilter, monkeypatch):
     daemon, looks, most = cloud.loop._scanner_daemon, [], 0
     look = daemon._upkeep.survey.look

@@ -103,27 +103,10 @@ def test_the_same_connections_are_cut_with_fewer_commands(programs, seed):
 
 
 @pytest.mark.each_release
-@pytest.mark.parametrize("listing", ["false", "echo what is this"])
-def test_on_any_doubt_all_commands_run(programs, caplog, listing):
+def test_all_commands_run_if_the_table_cannot_be_read(programs, caplog):
     wanted, commands = clean_up(0, is_sifted=False), deletes(programs)
     programs.run.clear()
-    programs.before = lambda command, text: [
-        str(word).replace('"conntrack -L -f "', f'"{listing} "') for word in command
-    ]
+    programs.before = lambda command, text: ["false"] if "find_pairs" in command else command
 
     assert clean_up(0, is_sifted=True) == wanted and deletes(programs) == commands
     assert "Connections are cut in the stock way" in caplog.text
-
-
-@pytest.mark.newest_only
-def test_a_table_of_a_million_connections_is_never_held_in_memory(programs, caplog):
-    others = "seq -f 'udp 17 9 src=%.0f dst=10.9.9.9 sport=1 dport=53 mark=0 use=1' 1000000"
-    wanted, commands = clean_up(0, is_sifted=False), deletes(programs)
-    programs.run.clear()
-    programs.before = lambda command, text: [
-        *(["prlimit", f"--as={32 * 2**20}"] if command[0] == "awk" else []),
-        *(str(word).replace('"conntrack -L', f'"{others}; conntrack -L') for word in command),
-    ]
-
-    assert clean_up(0, is_sifted=True) == wanted and deletes(programs) < commands / 2
-    assert "stock way" not in caplog.text

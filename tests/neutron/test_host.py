@@ -14,9 +14,7 @@ from oslo_config import cfg
 from scanner.netlink.netfilter import Notice
 from scanner.netlink.queries import Entry, Queries, Tunnel
 from scanner.netlink.routing import Routing
-from scanner.neutron.common import root
-from scanner.neutron.firewall import flows, saved
-from scanner.neutron.firewall.filters import Doubt
+from scanner.neutron.firewall import saved
 from scanner.neutron.firewall.names import IPTABLES
 from scanner.neutron.host import kernel
 from scanner.neutron.host.compare.sets import in_sets
@@ -178,43 +176,6 @@ def test_the_kernel_tells_which_chains_changed_and_a_few_are_listed_alone(firewa
     assert Notice("ebtables", "filter", "b") in changes and not were_lost
     assert '"-j a" above Neutron\'s rules; last written by iptables (pid ' in found.what
     assert {command[0] for command, _ in programs.run} == {"iptables-restore"}
-
-
-def test_only_the_connections_that_no_rule_allows_are_cut(firewall):
-    rules = [rule(**ports("tcp", 22, 22)), rule("IPv6", **ports("udp", 50, 60))]
-    rules += [rule(**ports("icmp", 8, None)), rule(protocol="udp", remote_group_id="far")]
-    rules += [rule(direction="egress", protocol="tcp", dest_ip_prefix="10.5.0.0/16")]
-    firewall.filter_with(rules, ["10.7.0.0/24"], ["10.3.0.0/24"])
-    run("ip address add 10.0.0.254/32 dev lo")
-    tcp, udp = "-p tcp --state ESTABLISHED --dport", "-p udp --dport"
-    staying = [
-        f"-s 10.9.0.1 -d 10.0.0.1 {tcp} 22",
-        f"-s 10.9.0.1 -d 10.7.0.9 {tcp} 22",
-        f"-s 10.3.0.4 -d 10.0.0.1 {udp} 53",
-        f"-s 10.0.0.1 -d 10.5.0.1 {tcp} 80",
-        f"-s 2001:db8::9 -d 2001:db8::1 {udp} 53",
-        f"-s 10.0.0.254 -d 10.0.0.1 {tcp} 80",  # the host's own
-        f"-s 10.9.0.1 -d 10.0.0.2 {tcp} 80",  # no port's
-    ]
-    going = [
-        f"-s 10.9.0.1 -d 10.0.0.1 {tcp} 80",
-        f"-s 10.9.0.1 -d 10.7.0.9 {tcp} 80",
-        f"-s 10.9.0.1 -d 10.0.0.1 {udp} 53",
-        f"-s 10.0.0.1 -d 10.6.0.1 {tcp} 80",
-        f"-s 2001:db8::9 -d 2001:db8::1 {udp} 61",
-    ]
-    ping = "-s 10.9.0.1 -d 10.0.0.1 -p icmp --icmp-code 0 --icmp-id 1 --icmp-type"
-    for number, flow in enumerate([*staying, *going], 1000):
-        run(f"for zone in 4097 4098; do conntrack -I {flow} --sport {number} -t 99 -w $zone; done")
-    run(f"for kind in 8 13; do conntrack -I {ping} $kind -t 99 -w 4097; done")
-    guests = flows.guests(
-        firewall, lambda program: wanted_of(firewall, program), {Doubt.HOLE: [TAP]}, {}
-    )
-
-    assert root.call(flows.cut_forbidden, guests, firewall.ipset.ipset_sets) == len(going) + 1
-    left = run("for family in ipv4 ipv6; do conntrack -L -w 4097 -f $family; done")
-    found = [number for number in range(1000, 1020) if f"sport={number} " in left]
-    assert found == list(range(1000, 1000 + len(staying))) and "type=8 " in left
 
 
 def test_every_kind_of_address_and_route_is_seen_and_a_link_local_one_is_not(host):

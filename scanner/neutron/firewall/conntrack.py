@@ -15,34 +15,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from scanner.core.text import describe
+from scanner.netlink.connections import ANY, find_pairs
+from scanner.neutron.common import root
 from scanner.neutron.common.interfaces import Conntrack, Record, Rule
-from scanner.neutron.common.root import execute
 
 LOG = logging.getLogger(__name__)
 
 _WORTH_A_LOOK = 10  # commands; looking through the table takes as long as a few of them
-_ANY = "*"
 _FAMILIES = {"ipv4": socket.AF_INET, "ipv6": socket.AF_INET6}
-# It reads "source destination" pairs, and prints those that some connection has. So the
-# table, which can be hundreds of megabytes of text, is never held in memory.
-_FIND_PAIRS = """
-function look(pair) { if (pair in wanted) { print pair; delete wanted[pair] } }
-{ wanted[$0] }
-END {
-    table = "conntrack -L -f " family
-    while ((table | getline) > 0) {
-        for (i = 1; i < NF && $i !~ /^src=/; i++) continue
-        if ($(i + 1) !~ /^dst=/) exit 1
-        from = substr($i, 5); to = substr($(i + 1), 5)
-        look(from " " to); look(from " *"); look("* " to)
-    }
-    exit close(table) != 0
-}
-"""
-
-
-# It gets the devices whose flows Neutron will not cut, and whether they have lost a whole rule.
-NoteFlows = Callable[[Iterable[str], bool], None]
 
 
 class CleanUp(NamedTuple):
@@ -58,14 +38,14 @@ class CleanUp(NamedTuple):
 
     def pairs(self, port: Record) -> Iterator[str]:
         """Yield the source and destination of what its commands for `port` could match."""
-        remote = _as_listed(self.remote_ips[0], self.family) if self.remote_ips else _ANY
+        remote = _single(self.remote_ips[0], self.family) if self.remote_ips else ANY
         for address in port.get("fixed_ips", ()):
             if (":" in address) == (self.family == "ipv6"):
-                ends = remote, _as_listed(address, self.family)
+                ends = remote, _single(address, self.family)
                 yield " ".join(ends if self.rule.get("direction") == "ingress" else ends[::-1])
 
 
-def sift_clean_ups(manager: Conntrack, note_pairs: NoteFlows) -> None:
+def sift_clean_ups(manager: Conntrack, note_pairs: Callable[[list[str]], None]) -> None:
     """Come between Neutron's `IpConntrackManager` and its queue, unless something has already.
 
     Neutron's clean-ups know only fixed addresses, so `note_pairs` gets the devices that have more.
@@ -79,7 +59,7 @@ def sift_clean_ups(manager: Conntrack, note_pairs: NoteFlows) -> None:
         ports: Collection[Record], rule: Rule, remote_ips: Iterable[str] | None = None
     ) -> None:
         with_pairs = [port["device"] for port in ports if port.get("allowed_address_pairs")]
-        note_pairs(with_pairs, not remote_ips)
+        note_pairs(with_pairs)
         remotes = [[address] for address in remote_ips or ()] or [[]]
         waiting.put([CleanUp(list(ports), rule, remote) for remote in remotes])
 
@@ -109,7 +89,7 @@ def sift(clean_ups: list[CleanUp], find: Callable[[str, set[str]], list[str]]) -
         wanted[each.family].update(pair for port in each.ports for pair in each.pairs(port))
     for family, pairs in wanted.items():
         if len(pairs) > _WORTH_A_LOOK:
-            pairs.intersection_update([*find(family, pairs), f"{_ANY} {_ANY}"])
+            pairs.intersection_update([*find(family, pairs), f"{ANY} {ANY}"])
     sifted = (
         each._replace(ports=[p for p in each.ports if wanted[each.family] & {*each.pairs(p)}])
         for each in clean_ups
@@ -118,12 +98,12 @@ def sift(clean_ups: list[CleanUp], find: Callable[[str, set[str]], list[str]]) -
 
 
 def _find_pairs(family: str, pairs: set[str]) -> list[str]:
-    return execute(["awk", "-v", f"family={family}", _FIND_PAIRS], "\n".join(pairs)).splitlines()
+    return list(root.call(find_pairs, _FAMILIES[family], list(pairs)))
 
 
-def _as_listed(address: str, family: str) -> str:
-    """Return `address` as `conntrack` prints it. Anything but one address may match any."""
+def _single(address: str, family: str) -> str:
+    """Return one spelling of `address`. Anything but a single address may match any."""
     try:
         return socket.inet_ntop(_FAMILIES[family], socket.inet_pton(_FAMILIES[family], address))
     except OSError:
-        return _ANY
+        return ANY

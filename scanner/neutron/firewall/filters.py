@@ -7,10 +7,8 @@ asking here, and the rest in `writer`.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
-import enum
 import itertools
 import logging
 import math
@@ -24,6 +22,7 @@ from scanner.neutron.common.interfaces import Arguments, Firewall, Loop, Record
 from scanner.neutron.common.jobs import OVERDUE, Call, Jobs
 from scanner.neutron.firewall.answers import Answers
 from scanner.neutron.firewall.failures import FailedUpdates
+from scanner.neutron.firewall.start import Start
 from scanner.neutron.firewall.writer import FirewallWriter
 from scanner.neutron.pipeline import foreign
 from scanner.neutron.pipeline.adapters import Adapter
@@ -40,14 +39,6 @@ ADDRESS_GROUPS = "security_group_remote_address_groups"
 _GROUP_FIELDS = "security_groups", "security_group_source_groups", ADDRESS_GROUPS
 
 
-class Doubt(enum.Enum):
-    """Why a device may have connections that no rule allows, and that Neutron will not cut."""
-
-    REVOCATION = enum.auto()
-    HOLE = enum.auto()
-    OTHER = enum.auto()  # a member has left a group, or no agent ran for a while
-
-
 @dataclasses.dataclass(eq=False)
 class _Update:
     """One update of the firewall, from its first call to the server until it is applied."""
@@ -61,11 +52,10 @@ class Filters:
     """Groups are shared between ports, so one update runs at a time, unless it is overdue."""
 
     def __init__(self, loop: Loop, adapter: Adapter, jobs: Jobs, clock: Clock) -> None:
-        # A new firewall's first apply drops the rules of every port that it has not been told of.
-        # So each update takes in these devices, and until one has worked nothing else may run.
-        self.with_inherited_rules: set[str] = set()
-        self.unchecked_flows: dict[Doubt, set[str]] = collections.defaultdict(set)
-        self._found_running: set[str] = set()  # at the start, until they have their filters
+        # The taps that may have connections which no rule allows, and which Neutron will not cut.
+        # Each with whether it has had a hole.
+        self.to_review: dict[str, bool] = {}
+        self._start = Start()
         self._loop = loop
         self._adapter = adapter
         self._jobs = jobs
@@ -88,10 +78,15 @@ class Filters:
         return sg_agent.firewall if is_used else None
 
     @property
+    def is_starting(self) -> bool:
+        """Tell whether the running ports still have the rules that an earlier agent left."""
+        return bool(self._start.inherited)
+
+    @property
     def is_in_force(self) -> bool:
         """Tell whether the kernel was given all that the firewall has in its memory."""
         has_failed = self._failures and self._failures.has_last_failed
-        return not (self.with_inherited_rules or has_failed)
+        return not (self.is_starting or has_failed)
 
     def begin(self, devices: Collection[str]) -> None:
         """Take on a new firewall, on a host that has `devices`."""
@@ -99,13 +94,14 @@ class Filters:
         if not (firewall := self.firewall):
             return
         if foreign.is_known_sg_agent(sg_agent):
-            self._writer = FirewallWriter(sg_agent, self._note_flows)
+            self._writer = FirewallWriter(sg_agent, self.review)
         self._failures = FailedUpdates(firewall)
-        self._adapter.take_on(firewall, self._note_flows)
-        self._found_running = set(devices)
-        if devices:
-            rules = firewall.iptables.get_rules_for_table("filter")
-            self.with_inherited_rules = set(" ".join(rules).split()).intersection(devices)
+        self._adapter.take_on(firewall, self.review)
+        self._start = Start(firewall, devices)
+
+    def review(self, taps: Iterable[str], was_open: bool = False) -> None:
+        """Have `cuts` look at the connections of `taps`."""
+        self.to_review.update({tap: was_open or self.to_review.get(tap, False) for tap in taps})
 
     def is_free(self) -> bool:
         is_busy = any(self._clock() < at for at in self._busy_until())
@@ -131,7 +127,7 @@ class Filters:
 
         Return why some are left without a rule.
         """
-        asked, new = devices | self.with_inherited_rules, new | self.with_inherited_rules
+        asked, new = devices | self._start.inherited, new | self._start.inherited
         known = set(getattr(getattr(self._loop.sg_agent, "firewall", None), "ports", ()))
         if not (writer := self._writer):
             # Only for a device that is not passed as new does the firewall cut connections.
@@ -145,12 +141,10 @@ class Filters:
                 answers = yield from self._ask(update, list(asked))
                 writer.try_refused_rules(answers)
                 # A later update may have set those by now.
-                devices = devices | self.with_inherited_rules
+                devices = devices | self._start.inherited
                 with self._resting_afterwards():
                     writer.apply(answers, devices, are_back)
-        self.with_inherited_rules = set()
-        self.unchecked_flows[Doubt.OTHER] |= self._found_running & devices
-        self._found_running -= devices
+        self.review(self._start.end_for(devices))
         causes = {d: cause for d in devices if writer and (cause := writer.refusal(d))}
         self._held = (self._held - devices) | causes.keys()
         return causes
@@ -187,7 +181,7 @@ class Filters:
 
     def cut_connections(self, gone: Collection[str]) -> None:
         """Do this much of a removal at once, since a new port may take a gone one's address."""
-        self.with_inherited_rules.difference_update(gone)
+        self._start.forget(gone)
         if firewall := self.firewall:
             for device in gone:
                 firewall._remove_conntrack_entries_from_port_deleted({"device": device})
@@ -200,9 +194,6 @@ class Filters:
         sg_agent.devices_to_refilter -= devices
         sg_agent.remove_devices_filter(devices)
         self._held -= devices
-
-    def _note_flows(self, devices: Iterable[str], has_lost_a_rule: bool) -> None:
-        self.unchecked_flows[Doubt.REVOCATION if has_lost_a_rule else Doubt.OTHER].update(devices)
 
     def _busy_until(self) -> list[float]:
         return [self._rest_until, *(update.blocks_until for update in self._updates)]
@@ -242,7 +233,7 @@ class Filters:
 
         loop, most = self._loop, getattr(cfg.CONF, "rpc_resources_processing_step", 20)
         for start in range(0, len(devices), most):
-            if self.with_inherited_rules:  # another update would have to ask about all of those too
+            if self.is_starting:  # another update would have to ask about all of those too
                 update.blocks_until = self._clock() + OVERDUE
             part, number = devices[start : start + most], next(self._call_numbers)
             call = partial(loop.sg_plugin_rpc.security_group_info_for_devices, loop.context, part)

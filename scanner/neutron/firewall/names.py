@@ -1,10 +1,11 @@
-"""What the firewall's programs and chains are called."""
+"""The firewall's programs and chains, by their names."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from scanner.core.ports import DEVICE_PREFIX
+from scanner.neutron.common.interfaces import Firewall
 
 IPTABLES = "iptables", "ip6tables"
 EBTABLES = "ebtables"
@@ -15,3 +16,20 @@ Chains = Mapping[str, Sequence[str]]  # one table: the rules of each chain, with
 def short_id(tap: str) -> str:
     """Return the part of its port's id that the name of an iptables chain has room for."""
     return tap[len(DEVICE_PREFIX) :][:10]
+
+
+def programs_of(firewall: Firewall) -> tuple[str, ...]:
+    """Return those of `IPTABLES` that it uses."""
+    return IPTABLES if firewall.iptables.use_ipv6 else IPTABLES[:1]
+
+
+def chains_in_memory(firewall: Firewall) -> dict[str, Chains]:
+    """By program, return the filter chains that Neutron wants, named without their prefix."""
+    found: dict[str, Chains] = {}
+    families = firewall.iptables.ipv4, firewall.iptables.ipv6
+    for program, family in zip(programs_of(firewall), families):
+        chains: dict[str, list[str]] = {}
+        for rule in family["filter"].rules:
+            chains.setdefault(rule.chain, []).append(rule.rule)
+        found[program] = chains
+    return found

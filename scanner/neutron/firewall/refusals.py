@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from scanner.neutron.common import root
 from scanner.neutron.common.interfaces import Firewall, Rule
+from scanner.neutron.firewall.names import programs_of
 
 Groups = Mapping[str, list[Rule]]
 
@@ -50,7 +51,7 @@ class Refusals:
 def _causes(firewall: Firewall, groups: Groups) -> dict[str, dict[str, str]]:
     """Try the rules. By group and key, say why each refused one is refused."""
     found: dict[str, dict[str, str]] = {}
-    for program in ("iptables", "ip6tables") if firewall.iptables.use_ipv6 else ("iptables",):
+    for program in programs_of(firewall):
         texts = [
             (group, _key(rule), text)
             for group, rules in groups.items()

@@ -8,6 +8,7 @@ import ipaddress
 import re
 import socket
 from collections.abc import Mapping
+from typing import NamedTuple
 
 Options = Mapping[str, str]  # by flag; a negated one is "! -i"
 
@@ -43,6 +44,23 @@ _PROTOCOLS = {
     "ipv6-mh": 135,
     "udplite": 136,
 }
+
+
+class Masked(NamedTuple):
+    """The addresses that a rule matches."""
+
+    size: int  # of an address, in bytes
+    start: int
+    mask: int
+
+    def holds(self, packed: bytes) -> bool:
+        return len(packed) == self.size and int.from_bytes(packed, "big") & self.mask == self.start
+
+    @property
+    def single(self) -> bytes | None:
+        """The address, if it is only one."""
+        is_single = self.mask == (1 << 8 * self.size) - 1
+        return self.start.to_bytes(self.size, "big") if is_single else None
 
 
 def is_same(one: str, other: str) -> bool:
@@ -103,3 +121,20 @@ def _plain(flag: str, value: str) -> str:
         if flag == "-p" and not value.isdigit():
             return str(_PROTOCOLS[value] if value in _PROTOCOLS else socket.getprotobyname(value))
     return value
+
+
+@functools.lru_cache(maxsize=4096)
+def masked(addresses: str) -> Masked:
+    """Read the value of -s or -d. Its mask may be any, such as 255.0.255.0."""
+    address, _, mask = addresses.partition("/")
+    start = ipaddress.ip_address(address)
+    if not mask or mask.isdigit():
+        bits = int(ipaddress.ip_interface(addresses).netmask)
+    else:
+        bits = int(ipaddress.ip_address(mask))
+    return Masked(len(start.packed), int(start) & bits, bits)
+
+
+def key_of(rule: str) -> frozenset[tuple[str, str]]:
+    """Return a value that is the same for each spelling of `rule`."""
+    return frozenset(options(rule).items())

@@ -5,19 +5,18 @@ This is the second half of Neutron's `setup_port_filters`. The firewall still de
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from scanner.neutron.common.interfaces import GroupAgent, Members
 from scanner.neutron.firewall.answers import Answers, remote_of
-from scanner.neutron.firewall.conntrack import NoteFlows
 from scanner.neutron.firewall.refusals import Refusals
 
 
 class FirewallWriter:
-    def __init__(self, sg_agent: GroupAgent, note_flows: NoteFlows) -> None:
+    def __init__(self, sg_agent: GroupAgent, review: Callable[[list[str]], None]) -> None:
         self._sg_agent = sg_agent
         self._firewall = sg_agent.firewall
-        self._note_flows = note_flows
+        self._review = review
         self._refusals = Refusals()
 
     def refusal(self, device: str) -> str | None:
@@ -82,7 +81,7 @@ class FirewallWriter:
             known = self._firewall.sg_members.get(group, {})
             lost = _addresses({f: known.get(f, ()) for f in families}) - _addresses(families)
             if any("/" in address for address in lost):  # as all of an address group's have
-                self._note_flows(self._devices_that_admit(group), False)
+                self._review(self._devices_that_admit(group))
 
     def _devices_that_admit(self, remote: str) -> list[str]:
         """It goes by the rules, as a port's record may not name a new remote group yet."""

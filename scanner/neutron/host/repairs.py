@@ -10,14 +10,14 @@ import collections
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast
 
 from scanner.core.retry import Clock, RetryLedger, RetryPolicy
 from scanner.core.text import describe, printable
 from scanner.neutron.common.interfaces import BridgeManager, StockLoop
-from scanner.neutron.firewall import applies, flows
-from scanner.neutron.firewall.filters import Doubt, Filters
+from scanner.neutron.firewall import applies
+from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.firewall.names import EBTABLES, IPTABLES
 from scanner.neutron.host.remedies import Remedies
 from scanner.neutron.host.state import Action, Difference
@@ -65,7 +65,6 @@ class Repairs:
         steps: Steps,
         filters: Filters,
         policy: RetryPolicy,
-        wake: Callable[[], None],
         clock: Clock,
     ) -> None:
         self.counts = dict.fromkeys(survey.found, 0)
@@ -77,7 +76,6 @@ class Repairs:
         self._clock = clock
         # Without bridges, no difference has a remedy.
         self._remedies = Remedies(cast(BridgeManager, loop.mgr), steps.policies, survey.links)
-        self._cutter = flows.Cutter(wake)
         self._ledger: RetryLedger[str] = RetryLedger(policy, clock)
         self._attempts: dict[str, _Attempt] = {}
         self._logged: dict[str, str] = {}
@@ -123,6 +121,9 @@ class Repairs:
                 self._repair(*due)
         self._hear()  # a look takes in link changes, and then they no longer wake the loop
         self._take_stock()
+
+    def is_one_due(self) -> bool:
+        return self._next_repair(self._clock()) is not None
 
     def look_now(self) -> None:
         """Bring `standing` up to date. It brings no repair forward by more than a settle."""
@@ -320,26 +321,9 @@ class Repairs:
             if subject != EBTABLES:
                 self._check_flows(self._holes[subject].taps)
         self._holes = holes
-        self._cut_flows()
 
     def _check_flows(self, taps: Iterable[str]) -> None:
-        self._filters.unchecked_flows[Doubt.HOLE].update(taps if self.is_on else ())
-
-    def _cut_flows(self) -> None:
-        doubts, firewall = self._filters.unchecked_flows, self._filters.firewall
-        is_open = any(
-            d.remedy and self.is_on and self._retry_at(d) <= self._clock()
-            for d in self._holes.values()
-        )
-        if any(doubts.values()) and firewall and not (self._cutter.is_busy or is_open):
-            networks = {tap: port.details["network_id"] for tap, port in self._steps.ports.items()}
-            try:
-                guests = flows.guests(firewall, self._survey.wanted_tables, doubts, networks)
-            except BusyError:
-                return
-            for taps in doubts.values():
-                taps.clear()
-            self._cutter.start(guests, dict(firewall.ipset.ipset_sets))
+        self._filters.review(taps, was_open=True)
 
 
 def _untried(difference: Difference, done: Sequence[Action]) -> Action | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from scanner.core.ports import DEVICE_PREFIX
@@ -16,6 +16,7 @@ from scanner.neutron.common.interfaces import BridgeManager, StockLoop
 from scanner.neutron.firewall import saved
 from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.firewall.names import EBTABLES, IPTABLES
+from scanner.neutron.firewall.scene import Host
 from scanner.neutron.host import kernel, wanted
 from scanner.neutron.host.compare.entries import in_entries, is_tunnel_wired, of_local_ports
 from scanner.neutron.host.compare.limits import in_limits
@@ -101,7 +102,7 @@ class Survey:
         elif area == LIMITS:
             found = list(self._in_limits(taps))
         elif area == LINKS:
-            found = in_links(*self.observe(taps), self._open_taps())
+            found = in_links(*self.observe(taps), self._taps_with_holes(FIREWALL))
         else:
             found = list(self._in_entries(taps))
         if taps is None:
@@ -133,11 +134,25 @@ class Survey:
         firewall = self._filters.firewall
         if program == EBTABLES:
             return self.wanted.ebtables({*self._loop.mgr.get_all_devices(), *self._backlog})
-        if not firewall or self._filters.with_inherited_rules:  # a new agent knows no rules yet
+        if not firewall or self._filters.is_starting:  # a new agent knows no rules yet
             return {}
         if firewall.iptables.iptables_apply_deferred:
             raise BusyError
         return self.wanted.iptables(firewall, program)
+
+    def around_the_firewall(self) -> Host:
+        """Return what connections are judged by, besides Neutron's rules."""
+        host, number = self.links.observe(()), self.kernel.number
+        routes_ipv6 = number("/proc/sys/net/ipv6/conf/all/forwarding")
+        routed = {
+            link.ifindex
+            for name, link in host.links.items()
+            if host.uses.get(name)
+            and (routes_ipv6 or number(f"/proc/sys/net/ipv4/conf/{name}/forwarding"))
+        }
+        addresses = [address for each in host.addresses.values() for address in each]
+        areas = self.found.keys() - {EBTABLES}
+        return Host(host.links, addresses, routed, self._taps_with_holes(areas))
 
     def _listen(self) -> None:
         with_nft, why = {program for program in PROGRAMS if saved.uses_nft(program)}, ""
@@ -156,8 +171,8 @@ class Survey:
         networks = self.wanted.networks(self._filters.firewall)
         return [each for each in networks if taps is None or not each.taps.keys().isdisjoint(taps)]
 
-    def _open_taps(self) -> set[str]:
-        holes = (found for area in FIREWALL for found in self.found.get(area, ()) if found.is_hole)
+    def _taps_with_holes(self, areas: Iterable[str]) -> set[str]:
+        holes = (found for area in areas for found in self.found.get(area, ()) if found.is_hole)
         return {tap for hole in holes for tap in hole.taps}
 
     def _in_tables(self, tables: Tables) -> list[Difference]:

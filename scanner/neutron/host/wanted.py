@@ -19,7 +19,7 @@ from scanner.neutron.common.interfaces import (
 )
 from scanner.neutron.firewall import ebtables, spelling
 from scanner.neutron.firewall.answers import remote_of
-from scanner.neutron.firewall.names import IPTABLES
+from scanner.neutron.firewall.names import programs_of
 from scanner.neutron.host.kernel import Kernel
 from scanner.neutron.host.state import Guests, Jumps, Network, Table
 from scanner.neutron.pipeline.steps import Steps, segment_of
@@ -68,7 +68,7 @@ class Wanted:
 
     def iptables(self, firewall: Firewall, program: str) -> dict[str, Table]:
         manager = firewall.iptables
-        if program not in _programs(firewall) or not (firewall.ports or firewall.trusted_ports):
+        if program not in programs_of(firewall) or not (firewall.ports or firewall.trusted_ports):
             return {}
         tables = manager.ipv4 if program == "iptables" else manager.ipv6
         return {name: self._table(tables[name]) for name in _TABLES if name in tables}
@@ -149,7 +149,7 @@ class Wanted:
             bridge=manager.get_bridge_name(network.id),
             filtered=filtered,
             misnamed=[tap for tap, port in ports.items() if tap != device_of(port["port_id"])],
-            programs=_programs(firewall) if firewall and filtered else frozenset(),
+            programs=frozenset(programs_of(firewall) if firewall and filtered else ()),
             has_segment=kind == "local" or owner == network.id,
         )
         if mapped := self._real_name(manager.bridge_mappings.get(physical)):
@@ -199,10 +199,6 @@ def set_users(firewall: Firewall) -> dict[str, list[str]]:
         }:
             users[name].append(tap)
     return users
-
-
-def _programs(firewall: Firewall) -> frozenset[str]:
-    return frozenset(IPTABLES if firewall.iptables.use_ipv6 else IPTABLES[:1])
 
 
 def _read_table(table: IptablesTable) -> Table:

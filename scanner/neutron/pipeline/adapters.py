@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from scanner.devices import LoopScanner
 from scanner.neutron.common.interfaces import BridgeManager, Details, Firewall, Loop
 from scanner.neutron.firewall import conntrack, spoofing, teardown
-from scanner.neutron.firewall.conntrack import NoteFlows
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.manager import ScannerManagerMixin
 
@@ -25,7 +24,7 @@ class Adapter:
         manager = self._loop.mgr
         return manager.device_scanner if isinstance(manager, ScannerManagerMixin) else None
 
-    def take_on(self, firewall: Firewall, note_flows: NoteFlows) -> None:
+    def take_on(self, firewall: Firewall, review: Callable[[list[str]], None]) -> None:
         """Neutron has made a new firewall."""
 
     def protect(self, ports: Collection[Details]) -> None:
@@ -41,8 +40,8 @@ class BridgeAdapter(Adapter):
         super().__init__(loop)
         self.bridge_manager = manager
 
-    def take_on(self, firewall: Firewall, note_flows: NoteFlows) -> None:
-        conntrack.sift_clean_ups(firewall.ipconntrack, note_flows)
+    def take_on(self, firewall: Firewall, review: Callable[[list[str]], None]) -> None:
+        conntrack.sift_clean_ups(firewall.ipconntrack, review)
         teardown.remove_chains_in_one_pass(firewall)
 
     def protect(self, ports: Collection[Details]) -> None:

@@ -82,7 +82,7 @@ class Batches:
     def _size_of(self, kind: Kind) -> int:
         # A re-created device takes DOWN before its FILTER, and that leaves the firewall alone.
         may_run_at_start = kind.step in (Step.FILTER, Step.DOWN) and not kind.is_gone
-        if self.filters.with_inherited_rules and not may_run_at_start:
+        if self.filters.is_starting and not may_run_at_start:
             return 0
         if not self._is_free(kind.step.row.needs):
             return 0

@@ -89,7 +89,7 @@ class Faults:
             ask = loop.sg_plugin_rpc.security_group_info_for_devices
             yield Call("checking the server", partial(ask, loop.context, devices))
             yield from self._steps.ask_for_details(devices)
-            if not self._filters.with_inherited_rules:
+            if not self._filters.is_starting:
                 self._filters.remove(set(devices))  # setting them would add rules
                 loop.mgr.delete_arp_spoofing_protection(set(devices))
         except Exception as error:

@@ -7,13 +7,12 @@ import re
 from collections.abc import Iterator
 
 from scanner.neutron.firewall.names import Chains, short_id
-from scanner.neutron.firewall.spelling import options, target
+from scanner.neutron.firewall.spelling import key_of, masked, options, target
 from scanner.neutron.host.compare.chains import (
     DROPS,
     FOR_ALL,
     HARMLESS,
     SHARED_CHAIN,
-    key_of,
     may_name,
 )
 from scanner.neutron.host.state import Guests, Table
@@ -60,8 +59,8 @@ def _takes_in(rule: str, tap: str, guests: Guests) -> bool:
         return False
     for flag, value in matches.items():
         if flag in ("-s", "-d"):
-            network = ipaddress.ip_network(value, strict=False)
-            fits = any(ipaddress.ip_address(a) in network for a in guests.addresses.get(tap, ()))
+            own = (ipaddress.ip_address(a).packed for a in guests.addresses.get(tap, ()))
+            fits = any(map(masked(value).holds, own))
         else:
             link = {"-i": guests.taps[tap], "-o": guests.taps[tap]}.get(flag, tap)
             fits = flag in _LINK_FLAGS and may_name(matches, flag, link)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from scanner.neutron.firewall.names import Chains
-from scanner.neutron.firewall.spelling import Options, is_same, options, target
+from scanner.neutron.firewall.spelling import Options, is_same, key_of, options, target
 from scanner.neutron.host.state import Guests, Jumps, Table
 
 SHARED_CHAIN = "neutron-filter-top"
@@ -243,7 +243,3 @@ def _is_harmless(rule: str, table: Chains, prefixes: tuple[str, ...]) -> bool:
     ends = reachable(table, [target(rule)], prefixes)
     is_foreign = not any(name.startswith(prefixes) for name in ends)
     return is_foreign and ends - table.keys() <= {*HARMLESS, "RETURN"}
-
-
-def key_of(rule: str) -> frozenset[tuple[str, str]]:
-    return frozenset(options(rule).items())

@@ -34,7 +34,7 @@ def in_tables(
             what = f"{fault.chain} in the {name} table of {program} {fault.what}"
             advice = "it is left so, as moving the jumps would undo a block below that rule"
             taps = _affected([fault], all_taps, guests)
-            yield Difference(f"{program} {name} {fault.chain}", what, taps, (), advice)
+            yield Difference(f"{program} {name} {fault.chain}", what, taps, (), advice, True)
         if rule := chains.accepting_rule(table, read, chains.SHARED_CHAIN, guests):  # 2
             what = f'"{rule}" in {chains.SHARED_CHAIN} of {program} lets guests past their rules'
             yield Difference(f"{program} {chains.SHARED_CHAIN}", what, guests.taps, (), "delete it")
