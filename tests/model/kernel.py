@@ -90,7 +90,7 @@ class Kernel:
     def attach(self, link, bridge):
         """As a repair does."""
         is_unknown = link.startswith("tap") and link not in str(self.rules())
-        self.unfiltered += [link] * (is_unknown and not self.netfilter.unprintable)
+        self.unfiltered += [link] * is_unknown
         self.set(link, master=bridge)
         return True
 

@@ -278,9 +278,7 @@ def test_a_script_with_several_steps_is_not_interrupted(cloud, netfilter):
     assert netfilter.writes == writes
 
 
-def test_a_table_that_cannot_be_read_is_not_written_and_stops_no_other_repair(
-    cloud, ports, netfilter
-):
+def test_a_table_that_cannot_be_read_is_not_written_and_is_a_hole(cloud, ports, netfilter):
     netfilter.unprintable.add("filter")
     netfilter.change("iptables", "filter", "-N theirs", by="nft (pid 5)")
     cloud.run(14)
@@ -291,7 +289,7 @@ def test_a_table_that_cannot_be_read_is_not_written_and_stops_no_other_repair(
     cloud.kernel.delete(BRIDGE)
     cloud.run(60)
 
-    assert netfilter.snapshot() == before and cloud.kernel.master_of(ports[0].device)
+    assert netfilter.snapshot() == before and not cloud.kernel.master_of(ports[0].device)
     netfilter.unprintable.clear()
     cloud.run(14)
     cloud.assert_all_is_right()
@@ -437,3 +435,80 @@ def test_slow_looks_take_turns_with_the_ports_and_with_each_other(cloud, netfilt
         most = max(most, len(looks) - before)
 
     assert most == 1 and {*PROGRAMS, "ipsets", "links", "entries"} <= set(looks)
+
+
+@pytest.mark.parametrize("taps", ["--physdev-is-bridged", "--physdev-out tap+", "--physdev-in {}"])
+def test_an_accept_in_neutrons_chain_for_all_taps_affects_them_all(cloud, ports, netfilter, taps):
+    chain = next(c for c in netfilter.tables["iptables"]["filter"] if c.endswith("-sg-chain"))
+    cloud.set_repair(False)
+    rule = f"-m physdev {taps.format(ports[0].device)} -j ACCEPT"
+    netfilter.change("iptables", "filter", f"-I {chain} {rule}")
+    cloud.run(5)
+    assert len(cloud.named()) == len(ports)
+
+    cloud.set_repair(True)
+    cloud.run(5)
+    assert len(cloud.kernel.checked_flows) == len(ports)
+
+
+@pytest.mark.parametrize("area", ["iptables", "ipsets"])
+def test_no_tap_goes_back_while_its_filters_cannot_be_checked(
+    cloud, ports, netfilter, monkeypatch, area
+):
+    with monkeypatch.context() as patches:
+        if area == "ipsets":
+            patches.setattr(netfilter, "_ipset", None)
+        else:
+            patches.setattr(cloud.loop.sg_agent.firewall.iptables, "iptables_apply_deferred", True)
+        cloud.kernel.delete(BRIDGE)
+        cloud.run(30)
+        assert not cloud.kernel.master_of(ports[0].device)
+        assert "cannot be checked" in cloud.damage()[area]
+    cloud.run(15)
+
+    cloud.assert_all_is_right()
+
+
+def flush_only(netfilter, program, table):
+    chains = netfilter.tables[program][table]
+    netfilter.change(program, table, *(f"-F {chain}" for chain in chains))
+    return [f"-X {chain}" for chain in chains if not chain.isupper()]
+
+
+@pytest.mark.parametrize("is_nft", [True, False])
+@pytest.mark.parametrize(("program", "table"), [("iptables", "filter"), ("ebtables", "nat")])
+def test_a_script_may_pause_for_two_seconds_before_it_deletes_the_chains(
+    cloud, netfilter, program, table, is_nft
+):
+    netfilter.is_nft = is_nft
+    cloud.restart()
+    cloud.run(20)
+    deletes, writes = flush_only(netfilter, program, table), netfilter.writes
+    for _ in range(20):
+        cloud.status()
+        cloud.run(0.1)
+    assert netfilter.writes == writes
+    netfilter.change(program, table, *deletes)
+    cloud.run(0.5)
+
+    cloud.assert_all_is_right()
+
+
+def test_empty_chains_are_filled_within_three_seconds_beside_a_busy_writer(cloud, netfilter):
+    before = set(cloud.kernel.rules())
+    flush_only(netfilter, "iptables", "filter")
+    for number in range(28):
+        netfilter.change("iptables", "filter", f"{'-D' if number % 2 else '-I'} FORWARD {BLOCK}")
+        cloud.run(0.1)
+
+    assert set(cloud.kernel.rules()) == before
+
+
+def test_only_the_table_whose_chains_stand_empty_waits(cloud, ports, netfilter):
+    flush_only(netfilter, "iptables", "nat")
+    netfilter.change("iptables", "filter", *flush_only(netfilter, "iptables", "filter"))
+    cloud.run(1)
+    assert cloud.allows(ports[0], 22) and not netfilter.rules("iptables", ["nat"])
+
+    cloud.run(2)
+    cloud.assert_all_is_right()

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import socket
 import subprocess
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -68,7 +69,7 @@ def firewall(programs, tmp_path, monkeypatch):
 
 
 def differences(program, wanted):
-    found = Tables(program, is_nft=True, sends_notices=False).read(wanted)
+    found = Tables(program, True, False, time.monotonic).read(wanted)
     return list(in_tables(program, wanted, found, GUESTS))
 
 
@@ -163,7 +164,7 @@ def test_a_table_with_a_rule_of_nfts_own_is_not_taken_for_empty(firewall):
 
 def test_the_kernel_tells_which_chains_changed_and_a_few_are_listed_alone(firewall, programs):
     firewall.filter_with([])
-    wanted, tables = wanted_of(firewall, "iptables"), Tables("iptables", True, True)
+    wanted, tables = wanted_of(firewall, "iptables"), Tables("iptables", True, True, time.monotonic)
     tables.read(wanted)
     with contextlib.closing(kernel.Kernel().listen()) as notices:
         run("iptables -N a; iptables -A a -j ACCEPT; iptables -I FORWARD -j a; ebtables -N b")

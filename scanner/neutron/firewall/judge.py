@@ -17,10 +17,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from scanner.netlink.connections import Flow
-from scanner.neutron.firewall.names import IPTABLES
+from scanner.neutron.firewall.names import EGRESS, INGRESS, IPTABLES, SPOOFING
 from scanner.neutron.firewall.spelling import Masked, masked, options
 
-INGRESS, EGRESS, SPOOFING = "i", "o", "s"  # the letters in the names of a port's chains
 _MULTICAST = [masked(each) for each in ("224.0.0.0/3", "ff00::/8")]  # with IPv4's broadcast
 _LINK_LOCAL = masked("fe80::/10")
 
@@ -30,7 +29,7 @@ class Port(NamedTuple):
 
     name: str
     fixed_ips: Sequence[str] = ()
-    # By program and letter. None for a port that passes anything.
+    # By program and kind of chain. None for a port that passes anything.
     rules: Mapping[str, Mapping[str, Sequence[str]]] | None = None
     is_reviewed: bool = False  # only the connections of such a port are judged
     has_hole: bool = False  # so its rules may not be in force
@@ -160,8 +159,8 @@ class _Addresses:
         return address in self._singles or any(each.holds(address) for each in self._ranges)
 
 
-def _chain(port: Port, program: str, letter: str) -> Sequence[str]:
-    return (port.rules or {}).get(program, {}).get(letter, ())
+def _chain(port: Port, program: str, kind: str) -> Sequence[str]:
+    return (port.rules or {}).get(program, {}).get(kind, ())
 
 
 def _program(address: bytes) -> str:

@@ -9,13 +9,20 @@ from scanner.neutron.common.interfaces import Firewall
 
 IPTABLES = "iptables", "ip6tables"
 EBTABLES = "ebtables"
+# The kinds of a tap's iptables chains. The last is QoS's.
+INGRESS, EGRESS, SPOOFING, _MARKS = "i", "o", "s", "qos-o"
+_LONGEST_NAME = 11
 
 Chains = Mapping[str, Sequence[str]]  # one table: the rules of each chain, without "-A CHAIN"
 
 
-def short_id(tap: str) -> str:
-    """Return the part of its port's id that the name of an iptables chain has room for."""
-    return tap[len(DEVICE_PREFIX) :][:10]
+def chain_of(tap: str, kind: str) -> str:
+    """Return the name of one of a tap's iptables chains, without the agent's prefix."""
+    return (kind + tap[len(DEVICE_PREFIX) :])[:_LONGEST_NAME]
+
+
+def chains_of(tap: str) -> list[str]:
+    return [chain_of(tap, kind) for kind in (INGRESS, EGRESS, SPOOFING, _MARKS)]
 
 
 def programs_of(firewall: Firewall) -> tuple[str, ...]:

@@ -9,14 +9,23 @@ from collections.abc import Iterable
 from scanner.core.text import describe
 from scanner.neutron.common import root
 from scanner.neutron.firewall import spelling
+from scanner.neutron.firewall.ebtables import PREFIXES
 from scanner.neutron.firewall.names import EBTABLES
 
 LOG = logging.getLogger(__name__)
 
-Tables = dict[str, dict[str, list[str]]]  # by table and chain
-
 # A table that only "contains incompatible base-chains" is printed all the same.
 _UNPRINTED = re.compile(r"^# Table `(\w+)' is incompatible", re.MULTILINE)
+
+
+class SavedTable(dict[str, list[str]]):
+    """The rules of each chain."""
+
+    def __init__(self) -> None:
+        self.policies: dict[str, str] = {}  # what becomes of a packet at the end of a chain
+
+
+Tables = dict[str, SavedTable]
 
 
 def uses_nft(program: str) -> bool:
@@ -41,7 +50,7 @@ def read_tables(program: str, is_nft: bool) -> tuple[Tables, dict[str, str]]:
     return tables, dict.fromkeys(_UNPRINTED.findall(text), why)
 
 
-def read_chains(program: str, table: str, chains: set[str]) -> dict[str, list[str]] | None:
+def read_chains(program: str, table: str, chains: set[str]) -> SavedTable | None:
     """Return a few chains, at a cost that does not grow with the table, or None if that fails."""
     script = "\n".join([f"*{table}", *(f"-S {chain}" for chain in chains), "COMMIT", ""])
     try:
@@ -73,21 +82,20 @@ def parse_sets(text: str) -> dict[str, dict[str, bool]]:
     return sets
 
 
-def _chains(lines: str, program: str) -> dict[str, list[str]]:
-    chains: dict[str, list[str]] = {}
-    dropping = []
+def _chains(lines: str, program: str) -> SavedTable:
+    table = SavedTable()
     for line in lines.splitlines():
         if line.startswith(":"):
             name, policy, *_ = [*line[1:].split(), ""]
-            chains[name] = []
-            dropping += [name] * (policy == "DROP" and program == EBTABLES and not name.isupper())
+            table[name], table.policies[name] = [], policy
         elif line.startswith("-A "):
             name, _, rule = line[3:].partition(" ")
-            chains.setdefault(name, []).append(rule.strip())
-    for name in dropping:  # ebtables-nft shows a last DROP now as a rule, now as the policy
-        if chains[name][-1:] != ["-j DROP"]:
-            chains[name].append("-j DROP")
-    return chains
+            table.setdefault(name, []).append(rule.strip())
+    for name, policy in table.policies.items() if program == EBTABLES else ():
+        # ebtables-nft shows the last DROP of a chain of Neutron's now as a rule, now as its policy.
+        if policy == "DROP" and name.startswith(PREFIXES) and table[name][-1:] != ["-j DROP"]:
+            table[name].append("-j DROP")
+    return table
 
 
 def _as_saved(listing: str) -> str:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from scanner.core.link import Link
 from scanner.neutron.common.interfaces import Firewall
-from scanner.neutron.firewall.judge import EGRESS, INGRESS, SPOOFING, Port
-from scanner.neutron.firewall.names import chains_in_memory, short_id
+from scanner.neutron.firewall.judge import Port
+from scanner.neutron.firewall.names import EGRESS, INGRESS, SPOOFING, chain_of, chains_in_memory
 from scanner.neutron.firewall.review import Bridge, Scene
 
 
@@ -41,7 +41,7 @@ def scene_for(taps: Set[str], firewall: Firewall, host: Host) -> Scene:
         if name not in firewall.filtered_ports:
             return Port(name, fixed_ips)
         rules = {
-            program: {c: found.get(c + short_id(name), []) for c in (INGRESS, EGRESS, SPOOFING)}
+            program: {c: found.get(chain_of(name, c), []) for c in (INGRESS, EGRESS, SPOOFING)}
             for program, found in chains.items()
         }
         return Port(name, fixed_ips, rules, name in taps, name in host.with_holes)

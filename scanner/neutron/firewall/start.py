@@ -8,8 +8,14 @@ from collections.abc import Collection, Iterable, Sequence
 
 from scanner.neutron.common.interfaces import Firewall
 from scanner.neutron.firewall import saved
-from scanner.neutron.firewall.judge import EGRESS, INGRESS
-from scanner.neutron.firewall.names import Chains, chains_in_memory, programs_of, short_id
+from scanner.neutron.firewall.names import (
+    EGRESS,
+    INGRESS,
+    Chains,
+    chain_of,
+    chains_in_memory,
+    programs_of,
+)
 from scanner.neutron.firewall.spelling import key_of, member
 
 _SET = re.compile(r"--match-set (\S+)")
@@ -64,7 +70,7 @@ class Start:
             tap
             for tap in taps
             for program, chains in in_memory.items()
-            for chain in (INGRESS + short_id(tap), EGRESS + short_id(tap))
+            for chain in (chain_of(tap, INGRESS), chain_of(tap, EGRESS))
             if _may_allow_less(
                 chains.get(chain, ()), self._old_chains[program].get(prefix + chain, ()), unshrunk
             )

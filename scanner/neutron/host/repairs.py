@@ -223,7 +223,8 @@ class Repairs:
             except Exception as error:  # it must keep neither the ports nor the other areas waiting
                 what = f"the {area} cannot be checked: {describe(error)}"
                 LOG.debug("Cannot check the %s", area, exc_info=True)
-                found[area] = [Difference(area, what, ())]
+                taps = list(self._steps.ports) if area in FIREWALL else []
+                found[area] = [Difference(area, what, taps, is_hole=area in FIREWALL)]
 
     def _repairable(self) -> list[tuple[str, Difference]]:
         """Leave out the areas that something is still changing."""
@@ -239,6 +240,9 @@ class Repairs:
         return next((due for due in self._repairable() if self._retry_at(due[1]) <= now), None)
 
     def _retry_at(self, difference: Difference) -> float:
+        return max(difference.not_before, self._backoff_ends_at(difference))
+
+    def _backoff_ends_at(self, difference: Difference) -> float:
         last = self._attempts.get(difference.subject)
         if last is None or (last.error and last.difference.remedy != difference.remedy):
             return 0.0  # new damage does not wait behind a repair that fails
@@ -258,7 +262,7 @@ class Repairs:
                     tables.doubt()
                 # It looks again before each action: whoever did this may not have finished.
                 while (left := self._look_again(area, difference)) and (
-                    action := _untried(left, done)
+                    action := left.not_before <= self._clock() and _untried(left, done)
                 ):
                     if not done:
                         difference = left

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from scanner.core.link import Link
 from scanner.netlink.queries import Tunnel
 from scanner.neutron.firewall.names import Chains
+from scanner.neutron.firewall.saved import SavedTable
 
 # What os-vif sets on a bridge that it makes, so that guests cannot reach the host through it.
 HIDING = {"disable_ipv6": ("ipv6", 1), "arp_ignore": ("ipv4", 1), "arp_announce": ("ipv4", 2)}
@@ -86,14 +87,18 @@ class Table(NamedTuple):
     jumps: Sequence[Jumps]
     prefixes: tuple[str, ...]  # any other chain that is named so is left over
     unknown: Set[str] = frozenset()  # but for these, whose taps are not set up yet
+    owners: Mapping[str, str] = {}  # the tap of each chain that serves only one
 
 
 class Found(NamedTuple):
     """The tables of one program, as the kernel has them."""
 
-    tables: Mapping[str, Chains]
+    tables: Mapping[str, SavedTable]
     unreadable: Mapping[str, str]  # why, by table
     writers: Mapping[tuple[str, str | None], str]  # the last, by table and chain; None for any
+    spared_until: Mapping[
+        str, float
+    ] = {}  # the tables whose chains a script may be about to delete
 
 
 class Guests(NamedTuple):
@@ -103,6 +108,20 @@ class Guests(NamedTuple):
     other_taps: Collection[str]
     uplinks: Collection[str]
     addresses: Mapping[str, Collection[str]] = {}  # by tap
+    bridges: Collection[str] = ()  # of all taps, with filters or without
+
+    @property
+    def all_taps(self) -> list[str]:
+        return [*self.taps, *self.other_taps]
+
+
+class Fault(NamedTuple):
+    """One way in which one chain of a table differs."""
+
+    chain: str
+    what: str
+    taps: Collection[str]  # that it affects
+    commands: Sequence[str]  # none if they would undo someone's block
 
 
 class Verb(enum.Enum):
@@ -138,6 +157,7 @@ class Difference(NamedTuple):
     advice: str = ""  # for the operator, where there is no remedy
     is_hole: bool = False  # the taps may pass what their rules forbid
     is_notice: bool = False  # it may be no fault at all, so it makes nothing unsound
+    not_before: float = 0.0  # its remedy would get in another program's way until then
 
     def __str__(self) -> str:
         return f"{self.what}; {self.advice}" if self.advice else self.what

@@ -137,7 +137,7 @@ class Survey:
         if not firewall or self._filters.is_starting:  # a new agent knows no rules yet
             return {}
         if firewall.iptables.iptables_apply_deferred:
-            raise BusyError
+            raise RuntimeError("Neutron's last update has left its rules half made")
         return self.wanted.iptables(firewall, program)
 
     def around_the_firewall(self) -> Host:
@@ -162,7 +162,7 @@ class Survey:
             why = f", as the agent cannot listen: {describe(error)}"
         self.others_changes = 0 if self._notices else None
         heard = with_nft if self._notices else set()
-        self.tables = {p: Tables(p, p in with_nft, sends_notices=p in heard) for p in PROGRAMS}
+        self.tables = {p: Tables(p, p in with_nft, p in heard, self._clock) for p in PROGRAMS}
         polled = listing({*PROGRAMS, "ipsets"} - heard)
         at_once = f"The kernel tells us of changes to {listing(heard)}. " if heard else ""
         LOG.info("%sThese are looked at within 15 s: %s%s", at_once, polled, why)
@@ -180,10 +180,11 @@ class Survey:
         want = self.wanted_tables(program)
         read = tables.read(want)
         links = self.links.scanner.links_now().values()
+        masters = {x.master for x in links if x.name.startswith(DEVICE_PREFIX)}
         uplinks = [x.name for x in links if x.master and not x.name.startswith(DEVICE_PREFIX)]
         guests = self.wanted.guests(
             None if program == EBTABLES else self._filters.firewall, uplinks
-        )
+        )._replace(bridges=[x.name for x in links if x.ifindex in masters])
         if not (found := list(in_tables(program, want, read, guests))):
             tables.forget_writers()
         return found

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from scanner.core.retry import Clock
 from scanner.core.text import describe
 from scanner.netlink.netfilter import Notice
 from scanner.neutron.firewall import saved
 from scanner.neutron.firewall.names import EBTABLES
-from scanner.neutron.host.compare import chains
+from scanner.neutron.host.compare.chains import await_deletion
+from scanner.neutron.host.compare.others import reachable
 from scanner.neutron.host.state import Found, Table
 
 _FEW_CHAINS = 10  # more take about as long to list as all do
+# Seconds. A script may pause for 2 between its flush and its `-X`, which would fail after a repair.
+_SCRIPTS_PAUSE = 2.4
 
 
 class Tables:
     """Those of one program."""
 
-    def __init__(self, program: str, is_nft: bool, sends_notices: bool) -> None:
+    def __init__(self, program: str, is_nft: bool, sends_notices: bool, clock: Clock) -> None:
         self.program = program
         self.is_nft = is_nft
         self.sends_notices = sends_notices
@@ -29,6 +33,10 @@ class Tables:
         self._is_patched = False
         self._wanted: Mapping[str, Table] = {}
         self._watched: dict[str, set[str]] = {}
+        # By table: when Neutron's chains were last written, and since when some stand empty.
+        self._written_at: dict[str, float] = {}
+        self._flushed_at: dict[str, float] = {}
+        self._clock = clock
 
     def hear(self, notice: Notice, writer: str | None) -> bool:
         """Tell whether the change may bear on Neutron's rules."""
@@ -39,6 +47,8 @@ class Tables:
             self._is_outdated = True
         else:
             self._changed.setdefault(table, set()).add(chain)
+        if chain and chain.startswith(self._wanted[table].prefixes):
+            self._written_at[table] = self._clock()
         matters = chain is None or self._is_watched(table, chain)
         if matters and writer:
             self._writers[table, chain] = self._writers[table, None] = writer
@@ -67,7 +77,17 @@ class Tables:
                 self._found, self._unreadable = {}, dict.fromkeys(wanted, describe(error))
             for table in wanted:
                 self._watch(table)
-        return Found(self._found, self._unreadable, self._writers)
+        return Found(self._found, self._unreadable, self._writers, self._spared_until())
+
+    def _spared_until(self) -> dict[str, float]:
+        now, written_at, self._written_at = self._clock(), self._written_at, {}
+        self._flushed_at = {
+            name: written_at.get(name) or self._flushed_at.get(name, now)
+            for name, table in self._wanted.items()
+            if name in self._found and await_deletion(table, self._found[name])
+        }
+        ends = {name: at + _SCRIPTS_PAUSE for name, at in self._flushed_at.items()}
+        return {name: end for name, end in ends.items() if end > now}
 
     def _patch(self, table: str) -> bool:
         """List only the changed chains that matter, and tell whether that worked."""
@@ -77,7 +97,9 @@ class Tables:
                 return False
             if (listed := saved.read_chains(self.program, table, few)) is None:
                 return False
-            self._found.setdefault(table, {}).update(listed)
+            found = self._found.setdefault(table, saved.SavedTable())
+            found.update(listed)
+            found.policies.update(listed.policies)
             self._is_patched = True
             changed -= few
             self._watch(table)  # they may lead to other chains now
@@ -85,11 +107,11 @@ class Tables:
 
     def _watch(self, table: str) -> None:
         wanted = self._wanted[table]
-        found = self._found.get(table, {})
+        found = self._found.get(table, saved.SavedTable())
         # Someone's rule in one of Neutron's chains may lead to a chain of theirs.
         changed = {name for name, rules in wanted.chains.items() if found.get(name) != rules}
         starts = {jumps.chain for jumps in wanted.jumps} | changed
-        self._watched[table] = chains.reachable(found, starts, wanted.prefixes)
+        self._watched[table] = reachable(found, starts, wanted.prefixes)
 
     def _is_watched(self, table: str, chain: str) -> bool:
         is_own = chain.startswith(self._wanted[table].prefixes)

@@ -19,7 +19,7 @@ from scanner.neutron.common.interfaces import (
 )
 from scanner.neutron.firewall import ebtables, spelling
 from scanner.neutron.firewall.answers import remote_of
-from scanner.neutron.firewall.names import programs_of
+from scanner.neutron.firewall.names import chains_of, programs_of
 from scanner.neutron.host.kernel import Kernel
 from scanner.neutron.host.state import Guests, Jumps, Network, Table
 from scanner.neutron.pipeline.steps import Steps, segment_of
@@ -71,7 +71,12 @@ class Wanted:
         if program not in programs_of(firewall) or not (firewall.ports or firewall.trusted_ports):
             return {}
         tables = manager.ipv4 if program == "iptables" else manager.ipv6
-        return {name: self._table(tables[name]) for name in _TABLES if name in tables}
+        owners = {
+            f"{manager.wrap_name}-{chain}": tap
+            for tap in (*firewall.ports, *firewall.trusted_ports)
+            for chain in chains_of(tap)
+        }
+        return {n: self._table(tables[n])._replace(owners=owners) for n in _TABLES if n in tables}
 
     def ebtables(self, devices: Collection[str]) -> dict[str, Table]:
         """`devices` are those that exist."""
@@ -89,7 +94,9 @@ class Wanted:
         # Neutron neither sets nor clears the ARP chain of a port that may use any address.
         undecided = [tap for tap in devices if tap not in protected or self._spoofing[tap][1]]
         unknown = {prefix + tap for tap in undecided for prefix in ebtables.PREFIXES}
-        return {"nat": Table(chains, jumps, ebtables.PREFIXES, unknown)} if protected else {}
+        owners = {prefix + tap: tap for tap in protected for prefix in ebtables.PREFIXES}
+        table = Table(chains, jumps, ebtables.PREFIXES, unknown, owners)
+        return {"nat": table} if protected else {}
 
     def _grouped(
         self, firewall: Firewall | None, part_of: Callable[[Details], object]

@@ -168,8 +168,8 @@ def test_a_table_that_cannot_be_read_is_not_written(stack, vms):
         before = table()
         stack.until(lambda: "only nft can show" in str(stack.heartbeat()["scanner_damage"]), 60)
         stack.host.delete(vms[0].bridge)
-        stack.until(lambda: stack.host.link(vms[0].name).master, 30)
-        assert damage.named(stack) and table() == before
+        stack.until(lambda: "waits until its ports' filters" in damage.status(stack).stdout, 30)
+        assert table() == before and not stack.host.link(vms[0].name).master
     finally:
         stack.run("nft", "flush chain ip filter own; delete chain ip filter own")
     stack.until(lambda: not damage.named(stack), 30)

@@ -1,69 +1,56 @@
-"""Finds other programs' rules that cut whole ports off, so that they can be named. No I/O."""
+"""Finds other programs' rules that cut whole ports off, so that they can be named."""
 
 from __future__ import annotations
 
 import ipaddress
-import re
 from collections.abc import Iterator
 
-from scanner.neutron.firewall.names import Chains, short_id
+from scanner.neutron.firewall.saved import SavedTable
 from scanner.neutron.firewall.spelling import key_of, masked, options, target
-from scanner.neutron.host.compare.chains import (
-    DROPS,
-    FOR_ALL,
-    HARMLESS,
+from scanner.neutron.host.compare.others import (
     SHARED_CHAIN,
+    Fate,
+    OtherRules,
+    is_unconditional,
     may_name,
 )
 from scanner.neutron.host.state import Guests, Table
 
-_LINK_FLAGS = "-i", "-o", "--physdev-in", "--physdev-out"
+_BRIDGE_FLAGS, _TAP_FLAGS = ("-i", "-o"), ("--physdev-in", "--physdev-out")
 
 
-def find(wanted: Table, found: Chains, guests: Guests) -> Iterator[tuple[str, str, list[str]]]:
+def find(wanted: Table, found: SavedTable, guests: Guests) -> Iterator[tuple[str, str, list[str]]]:
     """Yield the chain and the text of each rule that cuts whole ports off, with those taps."""
+    (prefix,) = wanted.prefixes
+    for_all_taps = {"FORWARD", SHARED_CHAIN, f"{prefix}FORWARD", f"{prefix}sg-chain"}
+    theirs = OtherRules(found, wanted.prefixes, lambda _: True)
     for chain, rules in found.items():
-        own = wanted.chains.get(chain)
-        if rules == own or (own is None and chain not in ("FORWARD", SHARED_CHAIN)):
+        own, owner = wanted.chains.get(chain, ()), wanted.owners.get(chain)
+        if rules == own or not (chain in for_all_taps or owner in guests.taps):
             continue
-        if own is not None and not re.search(r"-(FORWARD|sg-chain|[ios][0-9a-f-]{10})$", chain):
-            continue
-        known = set(map(key_of, own or ()))
-        ours = [
-            place
-            for place, rule in enumerate(rules)
-            if key_of(rule) in known or target(rule).startswith(wanted.prefixes)
-        ]
-        its_own = [tap for tap in guests.taps if chain.endswith(short_id(tap))]
-        for rule in rules[: max(ours, default=0)]:
-            if key_of(rule) not in known and _always_drops(rule, found, wanted.prefixes):
-                taps = [tap for tap in its_own or guests.taps if _takes_in(rule, tap, guests)]
-                yield from [(chain, rule, taps)] if taps else []
+        known = set(map(key_of, own))
+        neutrons = [p for p, r in enumerate(rules) if key_of(r) in known or prefix in target(r)]
+        for rule in rules[: max(neutrons, default=0)]:
+            name = target(rule)
+            if key_of(rule) not in known and theirs.fate(f"-j {name}") is Fate.DROPPED:
+                taps = [owner] if owner else guests.taps
+                if blocked := [tap for tap in taps if _matches_all_of(rule, tap, guests)]:
+                    yield chain, rule, blocked
 
 
-def _always_drops(rule: str, table: Chains, prefixes: tuple[str, ...]) -> bool:
-    """Its own chain, such as one that logs first, is followed one level down."""
-    inner = () if target(rule).startswith(prefixes) else table.get(target(rule), ())
-    verdicts = [each for each in inner if target(each) not in HARMLESS - DROPS]
-    if verdicts and options(verdicts[0]).keys() <= FOR_ALL:
-        rule = verdicts[0]
-    return target(rule) in DROPS
-
-
-def _takes_in(rule: str, tap: str, guests: Guests) -> bool:
+def _matches_all_of(rule: str, tap: str, guests: Guests) -> bool:
     """Tell whether `rule` matches all that goes to a tap, or all that comes from it."""
-    matches = {flag: value for flag, value in options(rule).items() if flag not in FOR_ALL}
-    if "-m" in options(rule) or {"--physdev-in", "--physdev-out"} <= matches.keys():
+    read = options(rule)
+    if {"-s", "-d"} <= read.keys() or set(_TAP_FLAGS) <= read.keys():
         return False
-    if {"-s", "-d"} <= matches.keys():
-        return False
-    for flag, value in matches.items():
+    for flag, value in read.items():
         if flag in ("-s", "-d"):
-            own = (ipaddress.ip_address(a).packed for a in guests.addresses.get(tap, ()))
-            fits = any(map(masked(value).holds, own))
+            own = (ipaddress.ip_address(address) for address in guests.addresses.get(tap, ()))
+            fits = any(masked(value).holds(address.packed) for address in own)
+        elif flag in _BRIDGE_FLAGS + _TAP_FLAGS:
+            fits = may_name(read, flag, tap if flag in _TAP_FLAGS else guests.taps[tap])
         else:
-            link = {"-i": guests.taps[tap], "-o": guests.taps[tap]}.get(flag, tap)
-            fits = flag in _LINK_FLAGS and may_name(matches, flag, link)
+            fits = is_unconditional({flag: value})
         if not fits:
             return False
     return True

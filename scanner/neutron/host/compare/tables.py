@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import re
+import collections
 from collections.abc import Iterator, Mapping
 
-from scanner.core.ports import DEVICE_PREFIX
-from scanner.neutron.firewall.names import EBTABLES, short_id
-from scanner.neutron.host.compare import blocks, chains
-from scanner.neutron.host.state import Action, Difference, Found, Guests, Table, Verb
+from scanner.neutron.firewall.names import EBTABLES
+from scanner.neutron.firewall.saved import SavedTable
+from scanner.neutron.host.compare import blocks, chains, others
+from scanner.neutron.host.compare.jumps import in_jumps
+from scanner.neutron.host.compare.others import SHARED_CHAIN, Fate, OtherRules
+from scanner.neutron.host.state import Action, Difference, Fault, Found, Guests, Table, Verb
 
 # Where an ACCEPT above Neutron's jumps would take a guest past its zone, filters or anti-spoofing.
 _GUARDED = {"raw": ["PREROUTING"], "filter": ["FORWARD"], (EBTABLES, "nat"): ["PREROUTING"]}
@@ -17,59 +19,71 @@ _GUARDED = {"raw": ["PREROUTING"], "filter": ["FORWARD"], (EBTABLES, "nat"): ["P
 def in_tables(
     program: str, wanted: Mapping[str, Table], found: Found, guests: Guests
 ) -> Iterator[Difference]:
-    """Compare the tables of iptables, ip6tables or ebtables."""
-    all_taps = [*guests.taps, *guests.other_taps]
-    faults: dict[str, list[chains.Fault]] = {}
+    """All that can be repaired is one difference, with the program's name as its subject."""
+    repairable: dict[str, list[Fault]] = {}
     for name, table in wanted.items():
-        if name in found.unreadable:  # 5
+        if name in found.unreadable:
             what = f"the {name} table of {program} cannot be read: {found.unreadable[name]}"
             advice = "it is neither checked nor repaired until it can"
-            yield Difference(f"{program} {name}", what, all_taps, (), advice)
+            yield Difference(f"{program} {name}", what, guests.all_taps, (), advice, is_hole=True)
             continue
+        read = found.tables.get(name, SavedTable())
         guarded = _GUARDED.get((program, name) if program == EBTABLES else name, [])
-        read = found.tables.get(name, {})
-        all_faults = chains.faults(table, read, guarded, guests)
-        faults[name] = [fault for fault in all_faults if fault.commands]
-        for fault in (fault for fault in all_faults if not fault.commands):  # 2
-            what = f"{fault.chain} in the {name} table of {program} {fault.what}"
-            advice = "it is left so, as moving the jumps would undo a block below that rule"
-            taps = _affected([fault], all_taps, guests)
-            yield Difference(f"{program} {name} {fault.chain}", what, taps, (), advice, True)
-        if rule := chains.accepting_rule(table, read, chains.SHARED_CHAIN, guests):  # 2
-            what = f'"{rule}" in {chains.SHARED_CHAIN} of {program} lets guests past their rules'
-            yield Difference(f"{program} {chains.SHARED_CHAIN}", what, guests.taps, (), "delete it")
-        for chain, rule, blocked in blocks.find(table, read, guests) if name == "filter" else ():
-            what = f'"{rule}" in {chain} of {program} blocks its traffic'  # 2
-            advice = "unless that is meant, delete the rule"
-            yield Difference(f"{program} {chain} {rule}", what, blocked, (), advice)
-    if every := [(name, fault) for name in faults for fault in faults[name]]:
-        table_name, first = every[0]
-        what = f"{first.chain} in the {table_name} table of {program} {first.what}"
-        what += f", and {len(every) - 1} more chains differ" * (len(every) > 1)
-        writers = found.writers
-        if writer := writers.get((table_name, first.chain)) or writers.get((table_name, None)):
-            what += f"; last written by {writer}"
-        commands = tuple(
-            (name, tuple(command for fault in faults[name] for command in fault.commands))
-            for name in faults
-            if faults[name]
-        )
-        taps = _affected([fault for _, fault in every], all_taps, guests)
-        remedy = [Action(Verb.WRITE_RULES, program, commands)]
-        yield Difference(program, what, taps, remedy, is_hole=True)
+        faults = [
+            *chains.in_chains(table, read, guests),
+            *in_jumps(table, read, guarded, name != "raw", guests),
+            *chains.left_over(table, read),
+        ]
+        if with_commands := [fault for fault in faults if fault.commands]:
+            repairable[name] = with_commands
+        yield from _beside_blocks(program, name, [f for f in faults if not f.commands])
+        if name == "filter":
+            yield from _in_others_rules(program, table, read, guests)
+    if repairable:
+        yield _to_repair(program, repairable, found)
 
 
-def _affected(faults: list[chains.Fault], taps: list[str], guests: Guests) -> set[str]:
-    """A chain's name holds ten characters of a port's id, and a comment lacks the first."""
-    start = len(DEVICE_PREFIX)
-    marks = {mark: tap for tap in taps for mark in (tap, short_id(tap), tap[start + 1 :])}
-    found: set[str] = set()
+def _beside_blocks(program: str, table: str, faults: list[Fault]) -> Iterator[Difference]:
+    """Name the holes that only the operator can close: one for each chain."""
+    by_chain = collections.defaultdict(list)
     for fault in faults:
-        in_name = re.search(r"(?:-qos-[io]|-[ios](?!g-)|-(?=tap))(.+)$", fault.chain)
-        in_rules = [re.search(r'(tap\S+)|"(?:Set zone for|Make) ([^ "]+)', r) for r in fault.rules]
-        if in_name or (in_rules and all(in_rules)):
-            named = [in_name[1]] if in_name else [m[1] or m[2] for m in in_rules if m]
-            found.update(marks[mark] for mark in named if mark in marks)
-        elif fault.what != "is left over":
-            found.update(guests.taps if fault.is_skipped else taps)
-    return found
+        by_chain[fault.chain].append(fault)
+    for chain, each in by_chain.items():
+        what = f"{chain} in the {table} table of {program} {each[0].what}"
+        advice = "traffic may skip its rules there, but a repair would undo a block, so it is left"
+        taps = {tap for fault in each for tap in fault.taps}
+        yield Difference(f"{program} {table} {chain}", what, taps, (), advice, is_hole=True)
+
+
+def _in_others_rules(
+    program: str, wanted: Table, found: SavedTable, guests: Guests
+) -> Iterator[Difference]:
+    """These are only named."""
+    theirs = OtherRules(found, wanted.prefixes, others.of_filtered_taps(guests))
+    for rule in found.get(SHARED_CHAIN, ()):
+        if Fate.ACCEPTED in theirs.fate(rule):
+            what = f'"{rule}" in {SHARED_CHAIN} of {program} lets guests past their rules'
+            subject = f"{program} {SHARED_CHAIN}"
+            yield Difference(subject, what, guests.taps, (), "delete it", is_hole=True)
+            break
+    for chain, rule, blocked in blocks.find(wanted, found, guests):
+        what = f'"{rule}" in {chain} of {program} blocks its traffic'
+        advice = "unless that is meant, delete the rule"
+        yield Difference(f"{program} {chain} {rule}", what, blocked, (), advice)
+
+
+def _to_repair(program: str, faults: Mapping[str, list[Fault]], found: Found) -> Difference:
+    """The remedy leaves out the tables that a script may be working on, or waits if all are."""
+    ready = [name for name in faults if name not in found.spared_until]
+    not_before = 0.0 if ready else min(found.spared_until[name] for name in faults)
+    names = ready or list(faults)
+    first, count = faults[names[0]][0], sum(map(len, faults.values()))
+    what = f"{first.chain} in the {names[0]} table of {program} {first.what}"
+    if count > 1:
+        what += f", and {count - 1} more chains differ"
+    if writer := found.writers.get((names[0], first.chain)) or found.writers.get((names[0], None)):
+        what += f"; last written by {writer}"
+    commands = tuple((n, tuple(c for fault in faults[n] for c in fault.commands)) for n in names)
+    taps = {tap for each in faults.values() for fault in each for tap in fault.taps}
+    remedy = [Action(Verb.WRITE_RULES, program, commands)]
+    return Difference(program, what, taps, remedy, is_hole=True, not_before=not_before)
