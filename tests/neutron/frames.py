@@ -20,10 +20,15 @@ class Wire:
         self._sender, self._listener = sender, listener
 
     def passed(self, *frames):
-        """Send `frames`, and return those that arrive. A bridge forwards within the write."""
+        """Send `frames`, and return those that arrive."""
+        heard = self.heard(*frames)
+        return [frame for frame in frames if frame in heard]
+
+    def heard(self, *frames):
+        """Send `frames`, and return all that has arrived. A bridge forwards within the write."""
         for frame in frames:
             self._sender.write(frame)
         heard = []
         while select.select([self._listener], [], [], 0)[0]:
             heard.append(self._listener.read(2048))
-        return [frame for frame in frames if frame in heard]
+        return heard
