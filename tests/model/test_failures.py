@@ -214,3 +214,17 @@ def test_a_member_that_left_during_failed_updates_has_its_connections_cut(
     cloud.run(20)
 
     assert (port.address, None, member.address) in cloud.kernel.cuts
+
+
+def test_a_departed_member_goes_within_seconds_of_the_end_of_ipsets_failures(cloud, monkeypatch):
+    cloud.server.set_rules("db", [(3306, "web")])
+    cloud.server.add(member := Port(99, "net1", ["web"]))
+    cloud.boot(groups=["db"])
+    cloud.run(5)
+    with monkeypatch.context() as patches:
+        patches.setattr(cloud.kernel.netfilter, "_ipset", None)
+        cloud.server.delete(member)
+        cloud.run(20)
+    cloud.run(6)
+
+    assert member.address not in cloud.kernel.netfilter.sets["NIPv4web"]

@@ -30,7 +30,9 @@ FEW = 8  # of one scan's changes, this many are PROMPT, and the rest count as a 
 KEEP_FILTERS = 6.0
 # A port that the server refuses looks like an outage of the server, and only an
 # attempt shows that one is over. So such a port never waits longer than this.
-LONGEST_SERVER_WAIT = 5.0
+_LONGEST_SERVER_WAIT = 5.0
+# The stock loop retries at each poll. While a port may pass too much, we wait no longer than that.
+LONGEST_OPEN_WAIT = 2.0
 _MOST_DOWN_ATTEMPTS = 2  # for a re-created device, whose wiring waits for that report
 _GROUPS = "the security groups"  # in a device's place, for REFRESH
 
@@ -177,9 +179,11 @@ class Backlog:
         """Count a failed attempt, and return it with the time of the next one."""
         self.ledger.fail(work.device, cause)
         failure = self.ledger.failures[work.device]
-        if by_server:
-            latest = self._clock() + LONGEST_SERVER_WAIT
-            failure = failure._replace(retry_at=min(failure.retry_at, latest))
+        longest = _LONGEST_SERVER_WAIT if by_server else math.inf
+        # A refused rule fails no batch, so its ports do not go alone. It opens nothing either.
+        if goes_alone and work.running and work.running.row.closes_hole:
+            longest = LONGEST_OPEN_WAIT
+        failure = failure._replace(retry_at=min(failure.retry_at, self._clock() + longest))
         if work.has_uplink_come:
             failure, work.has_uplink_come = failure._replace(retry_at=self._clock()), False
         work.deadline = failure.retry_at + (Patience.ROUTINE if failure.parked else Patience.RETRY)

@@ -12,13 +12,14 @@ from scanner.core.text import describe, listing, printable
 from scanner.neutron.common.interfaces import Loop
 from scanner.neutron.common.jobs import Call, Job, ServerError
 from scanner.neutron.firewall.filters import Filters
-from scanner.neutron.pipeline.backlog import LONGEST_SERVER_WAIT, Backlog
+from scanner.neutron.pipeline.backlog import LONGEST_OPEN_WAIT, Backlog
 from scanner.neutron.pipeline.steps import StepError, Steps
 from scanner.neutron.pipeline.work import Batch, Work
 
 LOG = logging.getLogger(__name__)
 
-OUTAGE_BACKOFF = RetryPolicy(max_attempts=5, retry_delay=0.5, cooldown=LONGEST_SERVER_WAIT)
+# All work waits during an outage, the steps that close holes too.
+OUTAGE_BACKOFF = RetryPolicy(retry_delay=0.5, cooldown=LONGEST_OPEN_WAIT)
 _NO_SUCH_DEVICE = "00:00:00:00:00:00"
 _CHECK_HOLDS_FOR = 1.0  # seconds; so that many failing devices cost few checks
 

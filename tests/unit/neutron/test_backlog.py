@@ -140,9 +140,16 @@ def test_the_failed_step_of_a_device_that_has_gone_is_not_run_again(backlog):
     assert steps(backlog) == [Step.DOWN]
 
 
-@pytest.mark.parametrize(("by_server", "waits"), [(False, [1, 2, 60, 60]), (True, [1, 2, 5, 5])])
-def test_a_failing_device_backs_off_and_is_parked(backlog, clock, by_server, waits):
-    scan(backlog, added=["a"])
+@pytest.mark.parametrize(
+    ("step", "by_server", "waits"),
+    [
+        (Step.FETCH, False, [1, 2, 60, 60]),
+        (Step.FETCH, True, [1, 2, 5, 5]),
+        (Step.FILTER, False, [1, 2, 2, 2]),
+    ],
+)
+def test_a_failing_device_backs_off_and_is_parked(backlog, clock, step, by_server, waits):
+    backlog.add_updates(["a"], [step])
     for wait in waits:
         backlog.fail(*take(backlog)[1], "no luck", by_server)
 
@@ -153,7 +160,7 @@ def test_a_failing_device_backs_off_and_is_parked(backlog, clock, by_server, wai
 
 @pytest.mark.parametrize(("news", "still_parked"), [("updated", True), ("replugged", False)])
 def test_a_parked_device_is_tried_at_once_when_it_changes(backlog, clock, news, still_parked):
-    scan(backlog, added=["a"])
+    backlog.add_updates(["a"], [Step.FETCH])
     for _ in range(3):
         clock.now += 10
         backlog.fail(*take(backlog)[1], "no luck", by_server=False)
