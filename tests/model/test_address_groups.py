@@ -128,4 +128,5 @@ def test_changes_bite_while_the_subscription_hangs(cloud, pushes, monkeypatch):
     pushes.remove_an_address()
     cloud.run(30)
 
-    assert admitted(cloud) == {STAYS} and start.call_count == 1
+    assert admitted(cloud) == {STAYS}
+    assert sum("subscribing" in call.args[0] for call in start.mock_calls) == 1

@@ -24,7 +24,8 @@ def table(cloud):
 
 
 def named(cloud):
-    return {each["subject"]: each["what"] for each in cloud.status()["differences"]}
+    status = cloud.status()
+    return {each["subject"]: each["what"] for each in status["differences"] + status["notices"]}
 
 
 def test_a_revoked_rule_cuts_a_connection_to_an_address_pair(cloud, port, table):
@@ -59,7 +60,7 @@ def test_a_connection_that_may_pass_another_port_lives_on_and_is_named(cloud, po
     cloud.run(600)
 
     (what,) = named(cloud).values()
-    assert key in table and port.device in what
+    assert key in table and port.device in what and not cloud.status()["why"]
     assert what.endswith(f"conntrack -D -w 4097 -f ipv4 -p tcp -s {FAR} -d {VIP} --dport 22")
 
     table.delete(key)
