@@ -25,7 +25,8 @@ def table(cloud):
 
 def named(cloud):
     status = cloud.status()
-    return {each["subject"]: each["what"] for each in status["differences"] + status["notices"]}
+    notices = [each for each in status["notices"] if "connections" in each["subject"]]
+    return {each["subject"]: each["what"] for each in status["differences"] + notices}
 
 
 def test_a_revoked_rule_cuts_a_connection_to_an_address_pair(cloud, port, table):
