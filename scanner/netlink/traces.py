@@ -1,0 +1,150 @@
+"""What nftables tells of the packets that are marked for tracing. It needs root.
+
+`nft monitor trace` has no JSON for these, and its text mixes them with other programs' comments.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+from typing import NamedTuple
+
+from scanner.core.link import Link
+from scanner.netlink import messages
+from scanner.netlink.channel import DATAGRAM_BYTES, Channel, open_socket
+from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP, attribute
+
+# From <linux/netfilter/nfnetlink.h> and <linux/netfilter/nf_tables.h>.
+_NETFILTER, _TRACE_GROUP, _SO_RCVBUFFORCE = 12, 1 << 8, 33
+_HEADER_BYTES = 4  # the family comes first
+_RULE, _GET_RULES, _GENERATION, _GET_GENERATION, _TRACE = 0xA06, 0xA07, 0xA0F, 0xA10, 0xA11
+_TABLE, _CHAIN, _HANDLE, _VERDICT, _ID = 1, 2, 3, 5, 6
+_ETHERNET, _NETWORK, _TRANSPORT, _IN, _OUT, _POLICY = 7, 8, 9, 10, 12, 16
+_CODE = _GENERATION_ID = 1
+_FAMILIES = {1: "inet", 2: "ip", 3: "arp", 5: "netdev", 7: "bridge", 10: "ip6"}
+_VERDICTS = {0: "drop", 1: "accept", 2: "stolen", 3: "queue", -3: "jump", -4: "goto", -5: "return"}
+
+_BUFFER = 8 << 20
+_MOST_AT_ONCE = 5000
+
+
+class Place(NamedTuple):
+    """A rule, or without a handle a chain's policy or its end."""
+
+    family: str
+    table: str
+    chain: str
+    handle: int | None
+
+
+class Headers(NamedTuple):
+    ethernet: bytes
+    network: bytes
+    transport: bytes
+    came_from: int | None  # an ifindex
+    goes_to: int | None
+
+
+class Event(NamedTuple):
+    """A packet has matched a rule, or has come to the end of a chain."""
+
+    id: int  # a copy has another, and a later packet may have the same
+    place: Place
+    verdict: str
+    is_policy: bool
+    headers: Headers | None  # only the first event in each base chain has them
+
+
+class Batch(NamedTuple):
+    events: list[Event]
+    has_lost_some: bool
+    is_all: bool  # that waited
+
+
+class Traces:
+    """It hears of every traced packet in the namespace, whoever has marked it."""
+
+    def __init__(self) -> None:
+        self._socket = open_socket(None, _NETFILTER)
+        self._requests = Channel(None, _NETFILTER)
+        self._is_overflowing = False
+        with contextlib.suppress(PermissionError):  # in a user namespace
+            self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER)
+        self._socket.setblocking(False)
+        try:
+            self._socket.bind((0, _TRACE_GROUP))
+        except OSError:
+            self.close()
+            raise
+
+    def read(self) -> Batch:
+        """After an overflow the kernel drops events until the queue is empty, so those go too."""
+        bodies, is_all = [], False
+        for _ in range(_MOST_AT_ONCE):
+            try:
+                datagram = self._socket.recv(DATAGRAM_BYTES)
+            except BlockingIOError:
+                is_all = True
+                break
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+                self._is_overflowing = True
+            else:
+                bodies += [body for kind, _, _, body in messages.split(datagram) if kind == _TRACE]
+        if self._is_overflowing:
+            self._is_overflowing = not is_all
+            return Batch([], True, is_all)
+        return Batch(list(map(_event, bodies)), False, is_all)
+
+    def handles(self, place: Place) -> list[int]:
+        """Return those of the rules in its chain, in their order."""
+        family = next((number for number, name in _FAMILIES.items() if name == place.family), 0)
+        names = (_TABLE, place.table), (_CHAIN, place.chain)
+        request = bytes([family, 0, 0, 0])
+        request += b"".join(messages.pack(tag, os.fsencode(name) + b"\0") for tag, name in names)
+        replies = self._requests.request(_GET_RULES, NLM_F_DUMP, request)
+        rules = [body[_HEADER_BYTES:] for kind, _, body in replies if kind == _RULE]
+        return [_number(rule, _HANDLE) or 0 for rule in rules]
+
+    def generation(self) -> int | None:
+        """Return a number that changes whenever any table does."""
+        replies = list(self._requests.request(_GET_GENERATION, NLM_F_ACK, bytes(_HEADER_BYTES)))
+        found = (body[_HEADER_BYTES:] for kind, _, body in replies if kind == _GENERATION)
+        return _number(next(found, b""), _GENERATION_ID)
+
+    def close(self) -> None:
+        self._socket.close()
+        self._requests.close()
+
+
+def links() -> dict[int, Link]:
+    """Return all links, by the ifindex with which events name them."""
+    with contextlib.closing(Channel(None)) as channel:
+        replies = channel.request(messages.RTM_GETLINK, NLM_F_DUMP, messages.DUMP_REQUEST)
+        updates = [messages.read_link(kind, body, None) for kind, _, body in replies]
+    return {ifindex: link for ifindex, link in filter(None, updates) if link}
+
+
+def _event(body: bytes) -> Event:
+    fields = body[_HEADER_BYTES:]
+    policy = attribute(fields, _POLICY)
+    raw = policy or attribute(attribute(fields, _VERDICT) or b"", _CODE) or b"\xff"
+    code = int.from_bytes(raw, "big", signed=True)
+    verdict = _VERDICTS.get(code if code < 0 else code & 0xFF, "continue")  # the rest is a reason
+    table, chain = (messages.text(fields, tag) or "" for tag in (_TABLE, _CHAIN))
+    place = Place(_FAMILIES.get(body[0], ""), table, chain, _number(fields, _HANDLE) or None)
+    ethernet, network = attribute(fields, _ETHERNET), attribute(fields, _NETWORK)
+    headers = None
+    if ethernet or network:
+        ends = _number(fields, _IN), _number(fields, _OUT)
+        transport = attribute(fields, _TRANSPORT) or b""
+        headers = Headers(ethernet or b"", network or b"", transport, *ends)
+    return Event(_number(fields, _ID) or 0, place, verdict, bool(policy), headers)
+
+
+def _number(attributes: bytes, wanted: int) -> int | None:
+    value = attribute(attributes, wanted)
+    return None if value is None else int.from_bytes(value, "big")
