@@ -40,6 +40,12 @@ def _sample_config(config: Config, args: argparse.Namespace) -> int:
     return 0
 
 
+def _trace(config: Config, args: argparse.Namespace) -> int:
+    from scanner.cli.trace.command import trace  # its imports would slow down every command
+
+    return trace(config, args)
+
+
 def _parser(oslo: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=PROJECT,
@@ -62,6 +68,20 @@ def _parser(oslo: argparse.ArgumentParser) -> argparse.ArgumentParser:
     status.add_arguments(
         add("status", status.status, "say why a port has no network", "[options] [PORT ...]")
     )
+    command = add("trace", _trace, "show where a port's packets are dropped", "[options] PORT")
+    command.add_argument(
+        "port",
+        metavar="PORT",
+        help="a port's id or the start of it, its tap, IP address or MAC, or its server's id",
+    )
+    command.add_argument(
+        "--seconds",
+        type=_seconds,
+        default=10.0,
+        metavar="N",
+        help="how long to watch (default: 10); Ctrl-C ends it sooner, and 0 waits for that",
+    )
+    command.add_argument("--json", action="store_true", help="print one JSON object at the end")
     add("check-config", check.check_config, "check the config files; it changes nothing")
     add("demo", plays.demo, "play the known races in a throwaway namespace")
     for command in (

@@ -1,0 +1,1 @@
+"""`trace`, which asks the kernel what becomes of a port's real packets."""
