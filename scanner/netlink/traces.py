@@ -9,19 +9,21 @@ import contextlib
 import errno
 import os
 import socket
+import struct
 from typing import NamedTuple
 
 from scanner.core.link import Link
 from scanner.netlink import messages
 from scanner.netlink.channel import DATAGRAM_BYTES, Channel, open_socket
-from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP, attribute
+from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP
 
 # From <linux/netfilter/nfnetlink.h> and <linux/netfilter/nf_tables.h>.
 _NETFILTER, _TRACE_GROUP, _SO_RCVBUFFORCE = 12, 1 << 8, 33
 _HEADER_BYTES = 4  # the family comes first
 _RULE, _GET_RULES, _GENERATION, _GET_GENERATION, _TRACE = 0xA06, 0xA07, 0xA0F, 0xA10, 0xA11
 _TABLE, _CHAIN, _HANDLE, _VERDICT, _ID = 1, 2, 3, 5, 6
-_ETHERNET, _NETWORK, _TRANSPORT, _IN, _OUT, _POLICY = 7, 8, 9, 10, 12, 16
+_ETHERNET, _NETWORK, _TRANSPORT, _OUT, _POLICY = 7, 8, 9, 12, 16
+_ATTRIBUTE, _TYPE_MASK = struct.Struct("=HH"), 0x3FFF
 _CODE = _GENERATION_ID = 1
 _FAMILIES = {1: "inet", 2: "ip", 3: "arp", 5: "netdev", 7: "bridge", 10: "ip6"}
 _VERDICTS = {0: "drop", 1: "accept", 2: "stolen", 3: "queue", -3: "jump", -4: "goto", -5: "return"}
@@ -43,8 +45,7 @@ class Headers(NamedTuple):
     ethernet: bytes
     network: bytes
     transport: bytes
-    came_from: int | None  # an ifindex
-    goes_to: int | None
+    goes_to: int  # an ifindex, or 0
 
 
 class Event(NamedTuple):
@@ -107,13 +108,13 @@ class Traces:
         request += b"".join(messages.pack(tag, os.fsencode(name) + b"\0") for tag, name in names)
         replies = self._requests.request(_GET_RULES, NLM_F_DUMP, request)
         rules = [body[_HEADER_BYTES:] for kind, _, body in replies if kind == _RULE]
-        return [_number(rule, _HANDLE) or 0 for rule in rules]
+        return [_number(_attributes(rule), _HANDLE) for rule in rules]
 
-    def generation(self) -> int | None:
+    def generation(self) -> int:
         """Return a number that changes whenever any table does."""
         replies = list(self._requests.request(_GET_GENERATION, NLM_F_ACK, bytes(_HEADER_BYTES)))
         found = (body[_HEADER_BYTES:] for kind, _, body in replies if kind == _GENERATION)
-        return _number(next(found, b""), _GENERATION_ID)
+        return _number(_attributes(next(found, b"")), _GENERATION_ID)
 
     def close(self) -> None:
         self._socket.close()
@@ -129,22 +130,28 @@ def links() -> dict[int, Link]:
 
 
 def _event(body: bytes) -> Event:
-    fields = body[_HEADER_BYTES:]
-    policy = attribute(fields, _POLICY)
-    raw = policy or attribute(attribute(fields, _VERDICT) or b"", _CODE) or b"\xff"
+    fields = _attributes(body[_HEADER_BYTES:])
+    raw = fields.get(_POLICY) or _attributes(fields.get(_VERDICT, b"")).get(_CODE, b"\xff")
     code = int.from_bytes(raw, "big", signed=True)
     verdict = _VERDICTS.get(code if code < 0 else code & 0xFF, "continue")  # the rest is a reason
-    table, chain = (messages.text(fields, tag) or "" for tag in (_TABLE, _CHAIN))
+    table, chain = os.fsdecode(fields[_TABLE][:-1]), os.fsdecode(fields.get(_CHAIN, b"")[:-1])
     place = Place(_FAMILIES.get(body[0], ""), table, chain, _number(fields, _HANDLE) or None)
-    ethernet, network = attribute(fields, _ETHERNET), attribute(fields, _NETWORK)
     headers = None
-    if ethernet or network:
-        ends = _number(fields, _IN), _number(fields, _OUT)
-        transport = attribute(fields, _TRANSPORT) or b""
-        headers = Headers(ethernet or b"", network or b"", transport, *ends)
-    return Event(_number(fields, _ID) or 0, place, verdict, bool(policy), headers)
+    if _ETHERNET in fields or _NETWORK in fields:
+        ethernet, network = fields.get(_ETHERNET, b""), fields.get(_NETWORK, b"")
+        headers = Headers(ethernet, network, fields.get(_TRANSPORT, b""), _number(fields, _OUT))
+    return Event(_number(fields, _ID), place, verdict, _POLICY in fields, headers)
 
 
-def _number(attributes: bytes, wanted: int) -> int | None:
-    value = attribute(attributes, wanted)
-    return None if value is None else int.from_bytes(value, "big")
+def _attributes(data: bytes) -> dict[int, bytes]:
+    """Return them all in one pass, since each traced packet brings some thirty events."""
+    found, at = {}, 0
+    while at + 4 <= len(data):
+        length, tag = _ATTRIBUTE.unpack_from(data, at)
+        found[tag & _TYPE_MASK] = data[at + 4 : at + length]
+        at += (max(length, 4) + 3) & ~3
+    return found
+
+
+def _number(fields: dict[int, bytes], wanted: int) -> int:
+    return int.from_bytes(fields.get(wanted, b""), "big")

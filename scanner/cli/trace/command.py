@@ -26,7 +26,7 @@ from scanner.neutron.firewall import counters
 Report = dict[str, Any]
 Say = Callable[[str], None]
 
-_READ_EVERY = 0.05  # seconds
+_READ_EVERY = 0.1  # seconds
 _LONGEST = 86400  # seconds, since what a trace adds to the kernel must expire
 _COUNTED_WAYS = {"ingress": "in", "invalid": None}  # all else is on its way out
 
@@ -117,7 +117,7 @@ def _by_tracing(tracer: Tracer, timer: _Timer, say: Say) -> Report:
     counts = tracer.counts()
     has_missed_flows = bool(counts.get(probe.MISSED) or tracer.has_lost_events)
     is_sampled = bool(has_missed_flows or counts.get(probe.SKIPPED) or found.left_out)
-    rows, seen = found.rows(time.monotonic(), has_missed_flows), counts.get(probe.SEEN)
+    rows, seen = found.rows(time.monotonic(), has_missed_flows), sum(counts.values())
     traced, dropped = sum(r["packets"] for r in rows), sum(r["verdict"] == DROPPED for r in rows)
     notes = [f"In {timer.watched:.0f} s: {_count(len(rows), 'flow')}, {dropped} of them dropped."]
     if is_sampled:

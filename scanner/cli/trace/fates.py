@@ -75,7 +75,7 @@ class Judge:
         return bool(leg.end) or is_taken
 
     def _name(self, leg: Leg) -> str:
-        link = self._links.get(leg.goes_to or 0)
+        link = self._links.get(leg.goes_to)
         return link.name if link else f"the link {leg.goes_to}"
 
     def _where(self, leg: Leg) -> str:
@@ -137,7 +137,7 @@ class Judge:
 
     def _too_big(self, journey: Journey, leg: Leg) -> Fate | None:
         """The bridge drops those after the last chain. TCP and UDP may yet be cut into segments."""
-        link, packet = self._links.get(leg.goes_to or 0), journey.packet
+        link, packet = self._links.get(leg.goes_to), journey.packet
         if packet.may_be_split or packet.is_fragment or packet.protocol in ("tcp", "udp"):
             return None
         if not (link and leg.end == "bridged" and packet.length > link.mtu + _VLAN_ROOM):

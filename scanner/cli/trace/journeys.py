@@ -27,7 +27,7 @@ class Leg:
     journey: Journey = dataclasses.field(repr=False)
     hook: str  # at which it starts
     packet: Packet  # as it was last seen
-    goes_to: int | None  # an ifindex
+    goes_to: int  # an ifindex, or 0
     steps: list[Event] = dataclasses.field(default_factory=list)  # in others' tables
     end: str | None = None  # "bridged", "routed" or "host", once it has passed every filter
 
@@ -62,7 +62,7 @@ class Journeys:
             self._entering[event.id] = event.headers, None
         if event.id not in self._entering:
             return
-        if place.chain in probe.PICKED:
+        if place.chain in probe.PICKED and event.verdict == "continue":
             self._entering[event.id] = self._entering[event.id][0], probe.PICKED[place.chain]
         if event.is_policy:
             self._enter(event.id, place.chain, *self._entering.pop(event.id), now)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import struct
 from typing import NamedTuple
@@ -61,6 +62,7 @@ class Packet(NamedTuple):
         return _end(self.destination, self.destination_port)
 
 
+@functools.lru_cache(maxsize=16)  # each chain that a packet enters tells of its headers again
 def read(headers: Headers) -> Packet:
     """A guest can send any bytes, so what is cut short is shown by its MACs."""
     ethernet, network = headers.ethernet, headers.network
@@ -129,6 +131,7 @@ def _ip(version: int, number: int, source: bytes, destination: bytes, transport:
     return packet
 
 
+@functools.lru_cache(maxsize=256)
 def _address(packed: bytes) -> str:
     return str(ipaddress.ip_address(packed))
 

@@ -22,7 +22,7 @@ PREFIX = "l2-scanner-trace-"
 FAMILIES = "bridge", "inet"
 PICKED = {"picked_in": "in", "picked_out": "out"}  # the chains that mark a packet, with its way
 LEASE = "lease"  # a set: once its element has expired, the tables do nothing
-SEEN, SKIPPED, MISSED = "seen", "skipped", "missed"  # counters; a missed packet's flow was new
+TRACED, SKIPPED, MISSED = "traced", "skipped", "missed"  # counters; a missed packet's flow was new
 
 _FIRST, _LAST = -(2**31) + 1, 2**31 - 2  # br_netfilter takes packets away at the very last
 _TAP = re.compile(r"[A-Za-z0-9_.-]{1,15}")
@@ -31,9 +31,9 @@ _MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 # Each flow has a limit, so that a busy one leaves room for the others. So do the new flows between
 # two addresses, which a port scan makes. And each way and kind of packet has two in all: one for
 # new flows, and one for the rest.
-_FLOW = "limit rate 5/second burst 10 packets"
-_PEERS = "limit rate 5/second burst 40 packets"
-_ALL = "limit rate 20/second burst 100 packets"
+_FLOW = "2/second burst 20 packets"
+_PEERS = "3/second burst 40 packets"
+_ALL = "10/second burst 100 packets"
 _COPIES_PER_SECOND = 400  # the bridge copies a multicast to each port, and each copy is traced
 
 _IP, _IP6 = "ip saddr . ip daddr . meta l4proto", "ip6 saddr . ip6 daddr . meta l4proto"
@@ -69,13 +69,13 @@ def tables(name: str, port: Port, others: Collection[int], seconds: int, is_owne
     table bridge {name} {{
         {flags}
         set {LEASE} {{ type mark; flags timeout; elements = {{ 0 timeout {seconds}s }}; }}
-        counter {SEEN} {{ }}
+        counter {TRACED} {{ }}
         counter {SKIPPED} {{ }}
         counter {MISSED} {{ }}
         chain miss {{ counter name {MISSED}; }}
         chain skip {{ counter name {SKIPPED}; }}
-        {_way("in", multicasts)}
-        {_way("out", multicasts)}
+        {_way("in", multicasts, is_owned)}
+        {_way("out", multicasts, is_owned)}
         {_entries(port, others)}
         chain input {{ type filter hook input priority {_FIRST}; }}
         chain postrouting {{ type filter hook postrouting priority {_LAST}; }}
@@ -120,15 +120,18 @@ def _entries(port: Port, others: Collection[int]) -> str:
     """
 
 
-def _way(way: str, multicasts: int) -> str:
+def _way(way: str, multicasts: int, is_owned: bool) -> str:
     """Sort packets by kind. A comparison with 0 fails only for a packet that is cut short.
 
     A packet's later fragments are left out: they have no ports, and share the first one's fate.
     """
     kinds = "\n".join(_kind(way, kind, multicasts) for kind in _KINDS)
-    with_ports = _one_of(WITH_PORTS)
+    with_ports, has_expired = _one_of(WITH_PORTS), f"meta mark & 0 != @{LEASE} return"
     return f"""
-        chain picked_{way} {{ meta nftrace set 1; }}
+        chain picked_{way} {{
+            {has_expired}
+            counter name {TRACED} meta nftrace set 1
+        }}
         {kinds}
         chain {way}_4 {{
             ip frag-off & 0x1fff != 0 return
@@ -143,8 +146,8 @@ def _way(way: str, multicasts: int) -> str:
             goto {way}_other
         }}
         chain way_{way} {{
-            meta mark & 0 != @{LEASE} return
-            counter name {SEEN} meta protocol ip goto {way}_4
+            {"" if is_owned else has_expired}
+            meta protocol ip goto {way}_4
             meta protocol ip6 goto {way}_6
             meta protocol arp arp daddr ip >= 0.0.0.0 goto {way}_arp
             goto {way}_other
@@ -153,12 +156,14 @@ def _way(way: str, multicasts: int) -> str:
 
 
 def _kind(way: str, kind: str, multicasts: int) -> str:
-    """A set gains an element only within a limit, so no flood can fill it."""
+    """A set gains an element only within a limit, so no flood can fill it.
+
+    A flow's element holds its limit, and matches once that is exceeded. So a busy flow's packet
+    costs one look-up. Before Linux 5.7 it always matches, and a flow is sampled as it expires.
+    """
     name, (peers, more) = f"{way}_{kind}", _KINDS[kind]
     flow, types = f"{peers} . {more}", f"{_TYPES[peers]} . {_TYPES[more]}"
     kept = "flags dynamic, timeout; timeout 5s; size 4096;"
-    count_flow = f"update @{name}_flows {{ {flow} {_FLOW} }}"
-    count_peers = f"update @{name}_peers {{ {peers} {_PEERS} }}"
     too_many_copies = (
         f"meta pkttype {{ broadcast, multicast }} "
         f"limit rate over {multicasts}/second burst {max(multicasts, 10)} packets"
@@ -168,24 +173,21 @@ def _kind(way: str, kind: str, multicasts: int) -> str:
         set {name}_peers {{ type {_TYPES[peers]}; {kept} }}
         chain {name}_first {{
             {too_many_copies} goto miss
-            {_ALL} {count_flow} goto picked_{way}
-            goto miss
+            limit rate over {_ALL} goto miss
+            add @{name}_flows {{ {flow} limit rate over {_FLOW} }}
+            goto picked_{way}
         }}
         chain {name}_new {{
-            {peers} != @{name}_peers {_ALL} {count_peers}
-            {peers} != @{name}_peers goto miss
-            {count_peers} goto {name}_first
+            {peers} != @{name}_peers limit rate over {_ALL} goto miss
+            update @{name}_peers {{ {peers} limit rate {_PEERS} }} goto {name}_first
             goto miss
         }}
-        chain {name}_again {{
-            {too_many_copies} goto skip
-            {_ALL} goto picked_{way}
-            goto skip
-        }}
         chain {name} {{
+            {flow} @{name}_flows goto skip
             {flow} != @{name}_flows goto {name}_new
-            {count_flow} goto {name}_again
-            counter name {SKIPPED}
+            {too_many_copies} goto skip
+            limit rate over {_ALL} goto skip
+            goto picked_{way}
         }}
     """
 
