@@ -29,7 +29,7 @@ _FAMILIES = {1: "inet", 2: "ip", 3: "arp", 5: "netdev", 7: "bridge", 10: "ip6"}
 _VERDICTS = {0: "drop", 1: "accept", 2: "stolen", 3: "queue", -3: "jump", -4: "goto", -5: "return"}
 
 _BUFFER = 8 << 20
-_MOST_AT_ONCE = 5000
+_MOST_AT_ONCE = 20000  # events; about what the buffer holds
 
 
 class Place(NamedTuple):

@@ -91,4 +91,5 @@ class Bridge(contextlib.ExitStack):
         name = (station or self.vm).name
         guards = rules.of_port(name, self.firewall, self._details[name], True)
         row = {"port_id": name[3:], "tap": name, "why": None, "guards": guards}
+        row["network"] = {"network_id": NETWORK}
         return Port.from_row(json.loads(json.dumps(row)))

@@ -67,15 +67,12 @@ def sending(station, *frames):
 
 
 def whys(report):
-    """The bridge itself sends an IGMP report when it comes up."""
-    rows = (row for row in report["flows"] if not row["flow"].startswith("igmp"))
-    return {row["flow"]: f"{row['verdict']}: {row['why']}" for row in rows}
+    return {row["flow"]: f"{row['verdict']}: {row['why']}" for row in report["flows"]}
 
 
 def fate_of(trace, sender, frame):
     sender.send(frame)
-    found = trace.read(is_last=True)
-    (fate,) = (fate for journey, fate in found if journey.packet.protocol != "igmp")
+    ((_, fate),) = trace.read(is_last=True)
     return fate
 
 
@@ -237,7 +234,7 @@ def test_a_connection_is_one_flow_each_way_and_a_drop_comes_first_with_its_remed
             "passed: to uplink; it belongs to a connection that was admitted",
         ),
     ]
-    assert [row["packets"] for row in report["flows"] if row["protocol"] != "igmp"] == [2, 1, 2, 1]
+    assert [row["packets"] for row in report["flows"]] == [2, 1, 2, 1]
     assert len(report["said"]) == 1 + len(report["flows"]) and not report["sampled"]
     assert report["advice"][0].endswith(
         "--ingress --protocol udp --dst-port 53 --remote-ip 10.0.0.9/32 4f75e03c-web"
@@ -280,7 +277,7 @@ def test_a_guest_that_does_not_answer_and_searches_for_others(net, watch):
     searches = [packets.arp(far.mac, far.address, each.address) for each in (vm, net.neighbour)]
     for each in (vm, net.neighbour):
         searches.append(packets.neighbour_request(far.mac, far.addresses[6], each.addresses[6]))
-    report = watch(sending(far, *searches))
+    report = watch(sending(far, *searches, packets.dhcp_request(far.mac)))
 
     assert whys(report) == {
         "arp request from 10.0.0.9 for 10.0.0.1": "passed: to the guest; no answer came",
@@ -301,11 +298,25 @@ def test_an_answer_that_is_dropped(net, watch):
 
 
 def test_a_silent_port_and_what_the_agent_knows_of_it(net, watch):
-    run(f"ip link set {BRIDGE} down")
-    report = watch(port=net.port()._replace(trouble="its bridge is down"))
+    chatter = packets.udp((net.far.mac, packets.BROADCAST), ("10.0.0.9", "10.0.0.255"), (137, 137))
+    silent = watch(port=net.port()._replace(trouble="its bridge is down"))
+    mute = watch(sending(net.far, packets.tcp(*net.far.to(net.vm), (50000, 22))))
 
-    assert not report["flows"] and report["advice"][0].startswith("No packet came")
-    assert report["notes"][-1].endswith("its bridge is down")
+    assert not silent["flows"] and silent["advice"][0].startswith("No packet came")
+    assert silent["notes"][-1].endswith("its bridge is down")
+    assert watch(sending(net.far, chatter))["advice"] == silent["advice"]
+    assert "it sends none" in mute["advice"][0]
+
+
+def test_a_broadcast_on_a_large_bridge_is_one_packet_and_its_copies_are_bounded(net, watch):
+    for number in range(10, 110):
+        net.add(f"tap{number}", number)
+    searches = [packets.arp(net.vm.mac, net.vm.address, f"10.0.1.{n}") for n in range(200)]
+    report = watch(sending(net.vm, *searches, packets.dhcp_request(net.vm.mac)))
+
+    assert {row["packets"] for row in report["flows"]} == {1} and len(report["flows"]) < 50
+    assert all(why.startswith("passed: to uplink") for why in whys(report).values())
+    assert whys(report)["dhcp request 0.0.0.0 > 255.255.255.255"].endswith("among the samples")
 
 
 def test_another_guests_rules_and_a_guest_that_plays_server(net, watch):
@@ -439,6 +450,15 @@ def test_a_flood_is_sampled_and_hides_no_rare_flow(net, watch, flood):
     )
 
 
+def test_the_flows_that_are_kept_are_bounded_and_passing_ones_leave_room(net, watch, monkeypatch):
+    monkeypatch.setattr("scanner.cli.trace.flows.MOST_FLOWS", 3)
+    frames = [packets.udp(*net.vm.to(net.far), (50000, port)) for port in range(1, 9)]
+    report = watch(sending(net.vm, *frames), sending(net.far, packets.ping(*net.far.to(net.vm))))
+
+    assert [row["verdict"] for row in report["flows"]] == ["dropped"] + ["passed"] * 3
+    assert "4 out of 9 packets. Some flows are missing" in report["notes"][1]
+
+
 def test_events_that_the_kernel_loses_make_no_false_drop(net, watch, monkeypatch):
     monkeypatch.setattr(traces, "_BUFFER", 4096)
     frames = [packets.udp(*net.vm.to(net.far), (50000, port)) for port in range(1, 30)]
@@ -475,7 +495,8 @@ def test_it_sends_nothing_and_changes_no_other_table(net, watch):
         changes, _ = notices.read()
 
     assert len(whys(report)) == 2 and run("nft -s list ruleset") == before
-    assert changes and all(notice.table.startswith(probe.PREFIX) for notice in changes)
+    (changed,) = {notice.table for notice in changes if notice.table}
+    assert changed.startswith(probe.PREFIX)
     assert not [frame for frame in net.far.heard() + net.vm.heard() if frame[23] != 2]  # IGMP
 
 
@@ -486,7 +507,9 @@ def test_a_flow_is_shown_at_once_and_nothing_is_left_after_any_end(net, end):
         try:
             assert process.stdout.readline().startswith("Tracing") and len(tables()) == 2
             net.far.send(packets.ping(*net.far.to(net.vm)))
-            assert any("ping 10.0.0.9 > 10.0.0.1: dropped" in line for line in process.stdout)
+            assert any(
+                "dropped  ping 10.0.0.9 > 10.0.0.1: no ingress" in line for line in process.stdout
+            )
         finally:
             process.send_signal(end)
         rest = process.stdout.read()

@@ -38,7 +38,7 @@ _BY_CAUSE = {
 }
 _NO_DHCP = (
     "The guest's DHCP request leaves, and no server answers. See whether its subnet has DHCP, and "
-    "whether the network's DHCP agent is alive: openstack network agent list --network NETWORK"
+    "whether the network's DHCP agent is alive: openstack network agent list --network {network}"
 )
 _NO_NEIGHBOUR = (
     "The guest asks for a neighbour that does not answer. See whether that address is in use, and "
@@ -49,41 +49,48 @@ _NO_GUEST = (
     "and has that address."
 )
 _NOTHING = (
-    "No packet came to or from this port. Trace again while you try the connection. If there is "
-    "still none, the packets do not reach this bridge: look at the sender's host, the router and "
-    "the tunnel or the VLAN, and at the guest's console."
+    "No packet came from this port, and none for its addresses. Trace again while you try the "
+    "connection. If there is still none, the packets do not reach this bridge: look at the "
+    "sender's host, the router and the tunnel or the VLAN, and at the guest's console."
 )
 _ONLY_IN = "Packets reach the guest, and it sends none. See on its console whether it is up."
 
 
-def after_trace(rows: Sequence[Row], port: Port, has_seen_any: bool) -> list[str]:
-    if not rows:
-        return [] if has_seen_any else [_NOTHING]
+def after_trace(rows: Sequence[Row], port: Port, is_complete: bool) -> list[str]:
+    """`is_complete` says that no packet has escaped the trace."""
     lines = for_causes(rows, port)
-    is_silent = all(row["way"] == "in" for row in rows)
-    if is_silent and not lines and any(row["cause"] == "rule" for row in rows):
-        lines.append(_ONLY_IN)
-    return lines
+    if lines or any(row["way"] == "out" for row in rows):
+        return lines
+    if any(row["cause"] == "rule" for row in rows):
+        return [_ONLY_IN]
+    return [_NOTHING] if is_complete and all(_is_noise(row, port) for row in rows) else []
 
 
 def for_causes(rows: Sequence[Row], port: Port) -> list[str]:
-    """Others' broadcasts are dropped all day, so a rule is suggested for the port's own flows."""
     lines: dict[str, str] = {}
     for row in rows:
-        if row["cause"] == "unanswered":
-            is_dhcp = row["kind"] == packets.DHCP_REQUEST
-            if row["way"] == "out" or not is_dhcp:
-                line = _NO_DHCP if is_dhcp else _NO_NEIGHBOUR if row["way"] == "out" else _NO_GUEST
-                lines[line] = line
-        elif (template := _BY_CAUSE.get(row["cause"])) and not _is_noise(row, port):
-            group = port.groups[0] if len(port.groups) == 1 else "GROUP"
-            line = template.format(port=port.id, group=group, rule=" ".join(_rule_for(row)))
-            lines.setdefault(template, line)
+        if (template := _template(row)) and not _is_noise(row, port):
+            names = {"port": port.id, "network": port.network_id or "NETWORK"}
+            names["group"] = port.groups[0] if len(port.groups) == 1 else "GROUP"
+            lines.setdefault(template, template.format(**names, rule=" ".join(_rule_for(row))))
+    if _NO_DHCP in lines or _ADDRESS in lines:  # which says why it does not answer
+        lines.pop(_NO_GUEST, None)
     return list(lines.values())
 
 
+def _template(row: Row) -> str | None:
+    if row["cause"] != "unanswered":
+        return _BY_CAUSE.get(row["cause"])
+    if row["kind"] == packets.DHCP_REQUEST:
+        return _NO_DHCP if row["way"] == "out" else None
+    return _NO_NEIGHBOUR if row["way"] == "out" else _NO_GUEST
+
+
 def _is_noise(row: Row, port: Port) -> bool:
-    return row["cause"] == "ingress" and bool(row["flow"]) and not port.has(row["destination"])
+    """Others' broadcasts are dropped all day. Those of VRRP are often missed, though."""
+    if row["cause"] != "ingress" or not row["flow"] or row["protocol"] == "vrrp":
+        return False
+    return not port.has(row["destination"])
 
 
 def _rule_for(row: Row) -> Iterator[str]:

@@ -108,7 +108,7 @@ def _by_tracing(tracer: Tracer, timer: _Timer, say: Say) -> Report:
         for journey, fate in tracer.read(is_last):
             if flow := found.add(journey, fate):
                 row = flows.as_row(flow)
-                say(printable(f"{row['way']:3}  {row['flow']}: {row['verdict']}: {row['why']}"))
+                say(printable(f"{row['way']:3}  {row['verdict']:7}  {row['flow']}: {row['why']}"))
 
     for _ in timer:
         read(is_last=False)
@@ -128,7 +128,7 @@ def _by_tracing(tracer: Tracer, timer: _Timer, say: Say) -> Report:
         )
     if not counts:
         notes.append("Another program has deleted the trace's table, so it ended early.")
-    lines = advice.after_trace(rows, tracer.port, has_seen_any=is_sampled or not counts)
+    lines = advice.after_trace(rows, tracer.port, is_complete=bool(counts) and not has_missed_flows)
     report = {"method": "trace", "packets": seen, "sampled": is_sampled, "flows": rows}
     return {**report, "notes": notes, "advice": lines}
 

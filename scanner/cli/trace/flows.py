@@ -16,6 +16,7 @@ MOST_FLOWS = 500  # of each verdict, so that those which pass leave room for a d
 _ANSWER_TIME = 1.0  # seconds; a request that is younger at the end may yet be answered
 _OTHER_WAY = {"in": "out", "out": "in"}
 _UNSPECIFIED = "0.0.0.0", "::"
+_FOR_SERVERS = packets.DHCP_REQUEST, packets.ROUTER_REQUEST, packets.LISTENER, "igmp"
 
 Row = dict[str, Any]
 _Topic = tuple[object, ...]  # what a request and its answer have in common
@@ -97,14 +98,14 @@ def as_row(flow: Flow) -> Row:
 
 
 def is_for_others(journey: Journey, port: Port) -> bool:
-    """Tell whether it is a search for another's address, of which every guest gets a copy."""
+    """Tell whether it is a broadcast that every guest gets, and that is meant for someone else."""
     packet = journey.packet
     if journey.way == "out" or not packet.is_multicast:
         return False
     if packet.kind == packets.ARP_REQUEST:
         return not port.has(packet.destination)
     if packet.kind != packets.NEIGHBOUR_REQUEST:
-        return False
+        return packet.kind in _FOR_SERVERS and "ingress" in port.chains  # so it is no server
     tail = _tail(packet.destination)
     is_link_local = any(mac.replace(":", "").endswith(tail.hex()) for mac in port.macs)
     start = packet.neighbour.ljust(12, b"\0")  # and one byte between the two is unknown

@@ -20,6 +20,7 @@ _FIRST_UNPRIVILEGED, _FIRST_EPHEMERAL = 1024, 32768
 DHCP_REQUEST, DHCP_ANSWER = "dhcp request", "dhcp answer"
 ARP_REQUEST, ARP_ANSWER = "arp request", "arp answer"
 NEIGHBOUR_REQUEST, NEIGHBOUR_ANSWER = "neighbour request", "neighbour answer"
+ROUTER_REQUEST, LISTENER = "router request", "multicast listener"
 _DHCP = {(4, 68, 67): DHCP_REQUEST, (4, 67, 68): DHCP_ANSWER}
 _DHCP |= {(6, 546, 547): DHCP_REQUEST, (6, 547, 546): DHCP_ANSWER}
 _ICMP = {
@@ -30,8 +31,8 @@ _ICMP = {
         3: "icmpv6 time exceeded",
         128: "ping",
         129: "ping answer",
-        **dict.fromkeys((130, 131, 132, 143), "multicast listener"),
-        133: "router request",
+        **dict.fromkeys((130, 131, 132, 143), LISTENER),
+        133: ROUTER_REQUEST,
         134: "router advertisement",
         135: NEIGHBOUR_REQUEST,
         136: NEIGHBOUR_ANSWER,

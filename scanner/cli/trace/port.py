@@ -15,6 +15,7 @@ _ROLES = {"i": "ingress", "o": "egress", "s": "address", "MAC": "mac", "ARP": "a
 class Port(NamedTuple):
     id: str
     tap: str
+    network_id: str | None
     trouble: str | None  # what `status` says is wrong with it
     # The rest is from `status.rules.of_port`.
     groups: Sequence[str]
@@ -26,8 +27,9 @@ class Port(NamedTuple):
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Port:
-        guards = (row["guards"][name] for name in cls._fields[3:])
-        return cls(row["port_id"] or row["tap"], row["tap"], row["why"], *guards)
+        guards = (row["guards"][name] for name in cls._fields[4:])
+        network_id = row["network"] and row["network"]["network_id"]
+        return cls(row["port_id"] or row["tap"], row["tap"], network_id, row["why"], *guards)
 
     def networks(self) -> list[Network]:
         found: list[Network] = []

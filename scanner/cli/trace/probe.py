@@ -102,8 +102,9 @@ def _entries(port: Port, others: Collection[int]) -> str:
         late.append(f"ether daddr {macs} iif {sources} return")
     if addresses and sources:
         early.append(f"meta protocol arp arp daddr ip {addresses} iif {sources} goto way_in")
-        late.append(f"meta protocol arp ether daddr ff:ff:ff:ff:ff:ff iif {sources} return")
         late.append(f"meta protocol arp arp daddr ip {addresses} iif {sources} return")
+    if sources:  # a search for someone else
+        late.append(f"meta protocol arp ether daddr ff:ff:ff:ff:ff:ff iif {sources} return")
     return f"""
         chain late {{ {"; ".join([*late, "goto way_in"])}; }}
         chain prerouting {{
@@ -168,11 +169,13 @@ def _kind(way: str, kind: str, multicasts: int) -> str:
         f"meta pkttype {{ broadcast, multicast }} "
         f"limit rate over {multicasts}/second burst {max(multicasts, 10)} packets"
     )
+    # On its way in, only ARP is taken before the bridge has copied it.
+    is_copied = way == "out" or kind == "arp"
     return f"""
         set {name}_flows {{ type {types}; {kept} }}
         set {name}_peers {{ type {_TYPES[peers]}; {kept} }}
         chain {name}_first {{
-            {too_many_copies} goto miss
+            {f"{too_many_copies} goto miss" if is_copied else ""}
             limit rate over {_ALL} goto miss
             add @{name}_flows {{ {flow} limit rate over {_FLOW} }}
             goto picked_{way}
@@ -185,7 +188,7 @@ def _kind(way: str, kind: str, multicasts: int) -> str:
         chain {name} {{
             {flow} @{name}_flows goto skip
             {flow} != @{name}_flows goto {name}_new
-            {too_many_copies} goto skip
+            {f"{too_many_copies} goto skip" if is_copied else ""}
             limit rate over {_ALL} goto skip
             goto picked_{way}
         }}

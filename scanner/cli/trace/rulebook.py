@@ -24,13 +24,13 @@ class Rulebook:
     def __init__(self, traces: Traces, nft: programs.Nft) -> None:
         self._traces = traces
         self._nft = nft
-        self.generation: int | None = None
+        self._generation: int | None = None
         self._chains: dict[Place, dict[int, str]] = {}
 
     def refresh(self) -> None:
         """Forget what was read if a table has changed, since a replaced rule keeps its handle."""
-        if (generation := self._traces.generation()) != self.generation:
-            self.generation, self._chains = generation, {}
+        if (generation := self._traces.generation()) != self._generation:
+            self._generation, self._chains = generation, {}
 
     def text(self, place: Place) -> str | None:
         chain = place._replace(handle=None)

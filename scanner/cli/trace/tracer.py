@@ -33,7 +33,7 @@ class Tracer(contextlib.ExitStack):
         self.port = port
         self.name = probe.PREFIX + secrets.token_hex(4)
         self._ask_again = ask_again
-        self._asked_at: int | None = None  # a generation of the tables
+        self._holes: set[str] = set()  # about which the agent has been asked
         self._journeys = Journeys(self.name)
         self._links = traces.links()
         _require_nft_tables()
@@ -90,8 +90,8 @@ class Tracer(contextlib.ExitStack):
 
     def _judge(self, journey: Journey) -> Fate:
         fate = Judge(self.port, self._rulebook.text, self._links).fate(journey)
-        if fate.cause == "hole" and self._asked_at != self._rulebook.generation:
-            self._asked_at = self._rulebook.generation  # the rule may be one that was just added
+        if fate.cause == "hole" and fate.why not in self._holes:
+            self._holes.add(fate.why)  # its rule may be one that Neutron has just added
             with contextlib.suppress(ScannerError):  # then what it said before must do
                 self.port = self._ask_again()
             fate = Judge(self.port, self._rulebook.text, self._links).fate(journey)
