@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from scanner.core.diff import DeviceInfo, diff_devices
-from scanner.core.ports import device_of
 from scanner.core.retry import Clock, RetryPolicy
 from scanner.neutron import heartbeat
 from scanner.neutron.common.activity import Activity
@@ -21,7 +20,6 @@ from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.sleeper import Sleeper, around_each_rpc
-from scanner.neutron.pipeline.steps import is_deactivation_here
 from scanner.neutron.status.checks.checker import Checker
 from scanner.neutron.status.checks.finding import Fails
 from scanner.neutron.status.health import Health
@@ -46,7 +44,7 @@ class Daemon:
         self._backlog = Backlog(RetryPolicy(), clock)
         self._activity = Activity(clock)
         self._adapter = adapter_for(loop)
-        self._links = LinkWatch(loop, self._adapter, self._backlog.add_updates, clock)
+        self._links = LinkWatch(loop, self._adapter, self._backlog.add_updates)
         self._sleeper = Sleeper(self._links)
         self.jobs = Jobs(self._activity, self._sleeper.wake, clock)
         self._batches = Batches(loop, self._adapter, self._backlog, self._links, self.jobs, clock)
@@ -194,7 +192,7 @@ class Daemon:
         self._batches.begin(devices)
         if loop._scanner_repairs is not None and self._upkeep is None:
             stock = cast(StockLoop, loop)
-            parts = self._backlog, self._batches, self._links, self.jobs, self._activity
+            parts = self._backlog, self._batches, self.jobs, self._activity
             self._upkeep = Upkeep(
                 stock, self._adapter.bridge_manager, *parts, self._sleeper.wake, self._clock
             )
@@ -227,8 +225,6 @@ class Daemon:
         steps.hear(name, arguments)
         if self._status:
             self._status.reporter.updates.hear(name, arguments)
-        if is_deactivation_here(name, arguments):
-            self._links.note_inactive(device_of(arguments.get("port_id", "")))
         # The server has counted no ACTIVE port here. Any that we have must be reported again.
         if networks := steps.l2population.hear(name, arguments):
             self._loop.rpc_callbacks.updated_devices.update(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import cast
 
 from scanner.core.retry import Clock
 from scanner.neutron.catchup.addressgroups import AddressGroups
@@ -15,12 +16,14 @@ from scanner.neutron.common.interfaces import Arguments, BridgeManager, StockLoo
 from scanner.neutron.common.jobs import Jobs
 from scanner.neutron.firewall.cuts import Cuts
 from scanner.neutron.host.compare.connections import in_connections
+from scanner.neutron.host.looks import Looks
+from scanner.neutron.host.remedies import Remedies
 from scanner.neutron.host.repairs import Repairs
 from scanner.neutron.host.state import Difference
 from scanner.neutron.host.survey import Survey
+from scanner.neutron.host.warnings import Warnings
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
-from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.uplinks import Uplinks
 
 LOG = logging.getLogger(__name__)
@@ -36,7 +39,6 @@ class Upkeep:
         bridge_manager: BridgeManager | None,
         backlog: Backlog,
         batches: Batches,
-        links: LinkWatch,
         ports_jobs: Jobs,
         activity: Activity,
         wake: Callable[[], None],
@@ -44,14 +46,17 @@ class Upkeep:
     ) -> None:
         steps, filters = batches.steps, batches.filters
         self.survey = survey = Survey(loop, bridge_manager, steps, filters, backlog, clock)
-        self.repairs = Repairs(loop, survey, steps, filters, backlog.ledger.policy, clock)
-        self._cuts = Cuts(
-            filters,
-            survey.around_the_firewall,
-            lambda: self.repairs.is_on,
-            backlog.ledger.policy,
-            clock,
-        )
+        policy = backlog.ledger.policy
+
+        def is_repair_on() -> bool:
+            return bool(loop._scanner_repairs)
+
+        self._looks = Looks(survey, steps, clock)
+        # Without bridges, no difference has a remedy.
+        remedies = Remedies(cast(BridgeManager, loop.mgr), steps.policies, survey.links)
+        self.repairs = Repairs(survey, self._looks, remedies, is_repair_on, policy, clock)
+        self._warnings = Warnings(survey, clock)
+        self._cuts = Cuts(filters, survey.around_the_firewall, is_repair_on, policy, clock)
         self._address_groups = AddressGroups(loop, filters, wake, clock)
         self.reconnects = Reconnects(loop, self._address_groups.servers)
         self.catch_up = CatchUp(loop, steps, filters, backlog, survey, clock)
@@ -60,7 +65,6 @@ class Upkeep:
         self._uplinks = Uplinks(loop.mgr, bridge_manager)
         self._filters = filters
         self._backlog = backlog
-        self._links = links
         self._ports_jobs = ports_jobs
         self._activity = activity
         self._clock = clock
@@ -72,8 +76,8 @@ class Upkeep:
     def due_times(self) -> list[float]:
         if self._clock() < self._rest_until:
             return [self._rest_until]
-        due = self.repairs.due_times() + self.catch_up.due_times() + self.jobs.due_times()
-        return [*due, *self._cuts.due_times(), self._clock() + _LONGEST_SLEEP]
+        parts = self._looks, self.repairs, self._warnings, self._cuts, self.catch_up, self.jobs
+        return [*(at for part in parts for at in part.due_times()), self._clock() + _LONGEST_SLEEP]
 
     def hearing(self, rpc: str, arguments: Arguments) -> AbstractContextManager[None]:
         return self.survey.forwarding.hearing(rpc, arguments)
@@ -89,7 +93,7 @@ class Upkeep:
 
     def look_now(self) -> None:
         with self._activity.doing("looking for damage"):
-            self.repairs.look_now()
+            self._looks.look_everywhere()
         self._cuts.recheck_soon()
 
     def standing(self) -> list[Difference]:
@@ -108,10 +112,12 @@ class Upkeep:
         self.catch_up.check(self.jobs, self._ports_jobs)
         self._address_groups.check(self.jobs)
         with self._activity.doing("looking for damage"):
-            self.survey.links.read()
-            self._links.forgive_drifts(self.survey.links.has_lost_its_bridge)
+            self._looks.check()
             self.repairs.check()
+            self._warnings.check(self.repairs.is_on)
+            self._filters.review(self.survey.take_reclosed(), was_open=True)
             if not self.repairs.is_one_due():  # a hole is closed before its connections are cut
                 self._cuts.check(self.jobs)
+            self._looks.hear()  # a look takes in link changes, and then they do not wake the loop
         if self._uplinks.has_one_come(self.survey.links.scanner.links_now(self._uplinks.names)):
             self._backlog.note_uplink()

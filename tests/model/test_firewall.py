@@ -420,10 +420,10 @@ def test_slow_looks_take_turns_with_the_ports_and_with_each_other(cloud, netfilt
     daemon, looks, most = cloud.loop._scanner_daemon, [], 0
     look = daemon._upkeep.survey.look
 
-    def look_slowly(area, taps=None):
+    def look_slowly(area):
         looks.append(area)
         cloud.clock.now += 1
-        return look(area, taps)
+        return look(area)
 
     monkeypatch.setattr(daemon._upkeep.survey, "look", look_slowly)
     for _ in range(40):

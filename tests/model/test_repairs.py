@@ -434,9 +434,9 @@ def stall_one_look(cloud, monkeypatch):
     survey = cloud.loop._scanner_daemon._upkeep.survey
     look = survey.look
 
-    def look_slowly(area, taps=None):
+    def look_slowly(area):
         cloud.clock.now += 1.2
-        return look(area, taps)
+        return look(area)
 
     with monkeypatch.context() as patches:
         patches.setattr(survey, "look", look_slowly)
@@ -489,3 +489,32 @@ def test_no_tap_goes_back_after_a_flush_in_the_middle_of_its_bridges_repair(
 
     assert are_filtered == [True] * len(ports)
     cloud.assert_all_is_right()
+
+
+def test_a_repair_that_works_at_last_is_not_said_to_be_undone(cloud, ports):
+    cloud.kernel.fails["mtu"] = 4 * 2
+    cloud.server.set_mtu("net1", 1450)
+    while cloud.kernel.links[VXLAN].mtu != 1450:
+        cloud.run(1)
+
+    assert not cloud.kernel.fails["mtu"] and not cloud.damage()
+
+
+@pytest.mark.parametrize(
+    ("change", "what"), [({"master": None}, "left its bridge"), ({"up": False}, "was set down")]
+)
+@pytest.mark.parametrize("then", ["nothing", "it is deleted", "it is re-created"])
+def test_an_isolated_tap_is_logged_once_unless_a_delete_follows(
+    cloud, ports, caplog, change, what, then
+):
+    caplog.clear()
+    cloud.kernel.set(tap := ports[0].device, **change)
+    cloud.run(0.9)
+    if then != "nothing":
+        cloud.kernel.delete(tap)
+    if then == "it is re-created":
+        cloud.kernel.plug(ports[0])
+    cloud.run(60)
+
+    logged = [f"Device {tap} {what}, though its port is ACTIVE"] if then == "nothing" else []
+    assert caplog.messages == logged

@@ -328,21 +328,6 @@ def test_a_new_tap_goes_in_the_next_batch_while_600_are_processed(
     host.delete_all(names)
 
 
-def test_a_tap_that_leaves_its_bridge_is_logged_unless_neutron_took_it_off(world, caplog):
-    cfg.CONF.set_override("host", "here")
-    world.host.add("br0", "bridge")
-    for name in ("tap0", "tap1"):
-        world.host.attach(name, "br0")
-    world.barrier()
-    world.host.attach("tap0", None)
-    for port, host in [("0", "here"), ("1", "elsewhere")]:
-        world.loop.rpc_callbacks.binding_deactivate(None, port_id=port, host=host)
-    world.host.attach("tap1", None)
-
-    until(lambda: "Device tap1 left its bridge, though its port is ACTIVE" in caplog.text)
-    assert "Device tap0" not in caplog.text
-
-
 def test_a_subclass_keeps_its_own_keys_and_its_replugs(make_world):
     world = make_world()
     scan, process, seen = world.loop.scan_devices, world.loop.process_network_devices, []

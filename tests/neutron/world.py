@@ -24,9 +24,6 @@ class Callbacks(base.CommonAgentManagerRpcCallBackBase):
     def security_groups_rule_updated(self, context, device):
         self.sg_agent.devices_to_refilter.add(device)
 
-    def binding_deactivate(self, context, **_):
-        pass
-
     security_groups_member_updated = security_groups_rule_updated
 
 

@@ -20,6 +20,7 @@ from scanner.core.retry import Clock
 from scanner.core.text import listing
 from scanner.neutron.common.interfaces import Arguments, Firewall, Loop, Record
 from scanner.neutron.common.jobs import OVERDUE, Call, Jobs
+from scanner.neutron.firewall import applies
 from scanner.neutron.firewall.answers import Answers
 from scanner.neutron.firewall.failures import FailedUpdates
 from scanner.neutron.firewall.start import Start
@@ -96,6 +97,7 @@ class Filters:
         if foreign.is_known_sg_agent(sg_agent):
             self._writer = FirewallWriter(sg_agent, self.review)
         self._failures = FailedUpdates(firewall)
+        applies.watch(firewall.iptables, lambda: self.review(firewall.filtered_ports, True))
         self._adapter.take_on(firewall, self.review)
         self._start = Start(firewall, devices)
 
@@ -194,6 +196,7 @@ class Filters:
         sg_agent.devices_to_refilter -= devices
         sg_agent.remove_devices_filter(devices)
         self._held -= devices
+        self.to_review = {tap: was for tap, was in self.to_review.items() if tap not in devices}
 
     def _busy_until(self) -> list[float]:
         return [self._rest_until, *(update.blocks_until for update in self._updates)]

@@ -10,6 +10,7 @@ from typing import Optional
 from scanner.core.link import Link
 from scanner.core.ports import DEVICE_PREFIX
 from scanner.core.retry import Clock
+from scanner.core.timings import LONGEST_DELETE
 from scanner.devices import LoopScanner
 from scanner.netlink.monitor import InMemory
 from scanner.netlink.namespace import Netns
@@ -17,8 +18,6 @@ from scanner.neutron.firewall.names import IPTABLES
 from scanner.neutron.host.kernel import Kernel
 from scanner.neutron.host.state import HIDING, Bridge, Network, Observed, Use
 
-# Seconds. A bridge that is being deleted lets go of its ports first.
-_TAKEN_OFF_AFTER = 1.0
 _MOST_GONE_NAMES = 1000
 
 _Switches = Mapping[str, Optional[int]]  # the host's own, by program
@@ -59,7 +58,7 @@ class Links:
         """Take in what the kernel has said."""
         uses, names = self._kernel.routing.read(), self._names
         for name, since in list(self._off_since.items()):
-            if self._clock() >= since + _TAKEN_OFF_AFTER and not self._seen_on[name].is_over:
+            if self._clock() >= since + LONGEST_DELETE and not self._seen_on[name].is_over:
                 del self._off_since[name], self._seen_on[name]
         if changes := self.scanner.scan_changes():
             self._links = self.scanner.links_now()
@@ -82,11 +81,7 @@ class Links:
 
     def due_times(self) -> list[float]:
         undecided = (at for name, at in self._off_since.items() if not self._seen_on[name].is_over)
-        return [since + _TAKEN_OFF_AFTER for since in undecided]
-
-    def has_lost_its_bridge(self, name: str) -> bool:
-        """Tell whether a link's bridge was deleted from under it."""
-        return name in self._seen_on and self._seen_on[name].is_over
+        return [since + LONGEST_DELETE for since in undecided]
 
     def observe(self, networks: Collection[Network]) -> Observed:
         self.read()

@@ -71,6 +71,7 @@ class Survey:
         self.others_changes: int | None = None
         self._notices: Notices | None = None
         self._sound_sets: object = None
+        self._holes: dict[str, set[str]] = {}  # by subject, all taps that each has affected
         self._loop = loop
         self._steps = steps
         self._filters = filters
@@ -89,25 +90,38 @@ class Survey:
             self.others_changes = (self.others_changes or 0) + 1
         changes = {notice: by for notice, by in changes.items() if notice.program != NFT}
         for tables in self.tables.values() if were_lost else ():
-            tables.doubt()
+            tables.invalidate()
         heard = {n.program for n, by in changes.items() if self.tables[n.program].hear(n, by)}
         return set(PROGRAMS) if were_lost else heard
 
-    def look(self, area: str, taps: Collection[str] | None = None) -> list[Difference]:
-        """With `taps`, it may look at only their part, and `found` stays as it is."""
-        if area in PROGRAMS:
-            found = self._in_tables(self.tables[area])
-        elif area == SETS:
-            found = self._in_sets()
-        elif area == LIMITS:
-            found = list(self._in_limits(taps))
-        elif area == LINKS:
-            found = in_links(*self.observe(taps), self._taps_with_holes(FIREWALL))
+    def by_subject(self) -> dict[str, Difference]:
+        """Return all that was found. Any thread."""
+        return {each.subject: each for area in self.found.copy().values() for each in area}
+
+    def look(self, area: str) -> None:
+        were_open = self._taps_with_holes([area])
+        self.found[area] = self._compare(area, None)
+        # Their bridges' repairs have waited for that.
+        self.links.has_changed |= area in FIREWALL and not were_open <= self._taps_with_holes(
+            [area]
+        )
+        for hole in (each for each in self.found[area] if each.is_hole and area != EBTABLES):
+            self._holes.setdefault(hole.subject, set()).update(hole.taps)
+
+    def look_again(self, area: str, difference: Difference) -> Difference | None:
+        """Return what is left of one difference. Outside the firewall it looks at only its taps."""
+        subject = difference.subject
+        if area in FIREWALL:
+            self.look(area)
         else:
-            found = list(self._in_entries(taps))
-        if taps is None:
-            self.found[area] = found
-        return found
+            left = [d for d in self._compare(area, difference.taps) if d.subject == subject]
+            self.found[area] = [d for d in self.found[area] if d.subject != subject] + left
+        return next((each for each in self.found[area] if each.subject == subject), None)
+
+    def take_reclosed(self) -> set[str]:
+        """Return the taps whose holes have closed since the last call, but for anti-spoofing."""
+        closed = self._holes.keys() - self.by_subject().keys() if self._holes else ()
+        return {tap for subject in closed for tap in self._holes.pop(subject)}
 
     def observe(self, taps: Collection[str] | None) -> tuple[list[Network], Observed]:
         networks = self._networks_of(taps)
@@ -153,6 +167,17 @@ class Survey:
         addresses = [address for each in host.addresses.values() for address in each]
         areas = self.found.keys() - {EBTABLES}
         return Host(host.links, addresses, routed, self._taps_with_holes(areas))
+
+    def _compare(self, area: str, taps: Collection[str] | None) -> list[Difference]:
+        if area in PROGRAMS:
+            return self._in_tables(self.tables[area])
+        if area == SETS:
+            return self._in_sets()
+        if area == LIMITS:
+            return list(self._in_limits(taps))
+        if area == LINKS:
+            return in_links(*self.observe(taps), self._taps_with_holes(FIREWALL))
+        return list(self._in_entries(taps))
 
     def _listen(self) -> None:
         with_nft, why = {program for program in PROGRAMS if saved.uses_nft(program)}, ""

@@ -54,7 +54,7 @@ class Tables:
             self._writers[table, chain] = self._writers[table, None] = writer
         return matters
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """Have the next `read` read it all."""
         self._is_outdated = True
 

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from scanner.core.link import Link
-from scanner.core.retry import Clock
 from scanner.core.text import describe, printable
 from scanner.devices import LoopScanner
 from scanner.neutron.common.interfaces import Details, Loop
 from scanner.neutron.pipeline.adapters import Adapter
 
 LOG = logging.getLogger(__name__)
-
-# Every delete starts by setting the link down and taking it off its bridge, and
-# on a busy host the delete itself can come much later.
-_LOG_DRIFT_AFTER = 1.0
 
 
 class LinkWatch:
@@ -33,21 +27,17 @@ class LinkWatch:
         loop: Loop,
         adapter: Adapter,
         update: Callable[[list[str]], None],
-        clock: Clock = time.monotonic,
     ) -> None:
         """`update` puts devices in the backlog."""
         self._stamps: Mapping[str, Any] = {}  # of the last scan
         self._loop = loop
         self._adapter = adapter
         self._update = update
-        self._clock = clock
         self._needs_scan = False
         self._came: set[str] = set()
         self._updated: set[str] = set()
         self._seen_up: set[str] = set()
         self._admin_down: set[str] = set()
-        self._active: dict[str, Link] = {}  # the link of each ACTIVE port, as last seen
-        self._drifts: dict[str, tuple[float, str]] = {}  # when to log it, and what happened
 
     @property
     def scanner(self) -> LoopScanner | None:
@@ -56,7 +46,7 @@ class LinkWatch:
     def read(self) -> bool:
         """Take in the scanner's changes, and tell whether any since the last scan need one.
 
-        It also sets an admin-down port's link down again, and logs drift.
+        It also sets an admin-down port's link down again.
         """
         if (scanner := self.scanner) is None:
             return False
@@ -68,14 +58,11 @@ class LinkWatch:
         for device in changes.removed | changes.replugged:
             self._seen_up.discard(device)
             self._admin_down.discard(device)
-            self.note_inactive(device)
         for device, link in changes.links.items():
             if device in self._admin_down:
                 self._set_down_again(device, link)
             elif link.up:
                 self._seen_up.add(device)
-            self._check_for_drift(device, link)
-        self._log_drifts()
         return self._needs_scan
 
     def begin_scan(self) -> set[str]:
@@ -92,10 +79,6 @@ class LinkWatch:
     def came_since_scan(self) -> set[str]:
         self.read()
         return self._came
-
-    def seconds_to_next_read(self) -> float | None:
-        due = [at for at, _ in self._drifts.copy().values()]
-        return max(0.0, min(due) - self._clock()) if due else None
 
     def take_going(self, devices: Collection[str]) -> set[str]:
         """Return those of `devices` that the next scan may find gone or re-created.
@@ -118,27 +101,11 @@ class LinkWatch:
     def note_details(self, details: Details) -> None:
         """Take the server's word on a device that is about to be wired."""
         device = details["device"]
-        self.note_inactive(device)
         if details.get("admin_state_up", True) or self.scanner is None:
             self._admin_down.discard(device)
         else:
             self._admin_down.add(device)
             self._seen_up.discard(device)
-
-    def note_wired(self, details: Details) -> None:
-        scanner = self.scanner
-        if scanner is not None and "port_id" in details and details["admin_state_up"]:
-            self._active.update(scanner.links_now([details["device"]]))
-
-    def note_inactive(self, device: str) -> None:
-        """Note that the device's port is not ACTIVE on this host. Any thread."""
-        self._active.pop(device, None)
-        self._drifts.pop(device, None)
-
-    def forgive_drifts(self, has_lost_its_bridge: Callable[[str], bool]) -> None:
-        """A bridge that has gone is repaired and logged elsewhere."""
-        for device in filter(has_lost_its_bridge, self._drifts.copy()):
-            self._drifts.pop(device, None)
 
     def _set_down_again(self, device: str, link: Link) -> None:
         """libvirt sets a tap up as its last step, which may come after we set it down."""
@@ -149,22 +116,3 @@ class LinkWatch:
         except Exception as error:
             LOG.warning("Cannot set %s down again: %s", printable(device), describe(error))
             self._update([device])
-
-    def _check_for_drift(self, device: str, link: Link) -> None:
-        if (was := self._active.get(device)) is None:
-            return
-        self._active[device] = link
-        what = []
-        if was.master not in (None, link.master):
-            what.append("left its bridge")
-        if was.up and not link.up:
-            what.append("was set down")
-        if what:
-            at, earlier = self._drifts.get(device, (self._clock() + _LOG_DRIFT_AFTER, ""))
-            self._drifts[device] = at, " and ".join(sorted({earlier, *what} - {""}))
-
-    def _log_drifts(self) -> None:
-        for device, (at, what) in self._drifts.copy().items():
-            if at <= self._clock():
-                self._drifts.pop(device, None)
-                LOG.warning("Device %s %s, though its port is ACTIVE", printable(device), what)

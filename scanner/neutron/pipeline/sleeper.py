@@ -40,8 +40,7 @@ class Sleeper:
         enders = {wakeup, *also_on}
         fds = [*enders] if scanner is None else [*enders, scanner.fileno()]
         while not self._links.read() and (left := deadline.left()):
-            next_read = self._links.seconds_to_next_read()
-            ready = wait_readable(fds, left if next_read is None else min(left, next_read))
+            ready = wait_readable(fds, left)
             if scanner is not None and wakeup not in ready:
                 scanner.settle(_QUIET, _LONGEST_SETTLE)
             if enders.intersection(ready):

@@ -77,6 +77,7 @@ class Steps:
         self.l2population = L2Population(loop)
         self.policies = Policies(loop)
         self.time_to_active = Histogram((0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 300.0))
+        self.set_ups = 0  # how many have got as far as their report
         self._loop = loop
         self._adapter = adapter
         self._filters = filters
@@ -153,7 +154,8 @@ class Steps:
 
     def hear(self, rpc: str, arguments: Arguments) -> None:
         """Note what Neutron is about to take apart, so that it is not repaired. Any thread."""
-        is_here = is_deactivation_here(rpc, arguments)
+        # After a live migration Neutron takes the tap off its bridge on purpose.
+        is_here = rpc == "binding_deactivate" and arguments.get("host") == this_host()
         if is_here or rpc == "network_delete":
             field = "port_id" if is_here else "network_id"
             for port in self.ports.copy().values():
@@ -215,11 +217,12 @@ class Steps:
         elif port.details["admin_state_up"]:
             yield Call(what, partial(loop.plugin_rpc.update_device_down, *arguments))
         port.reported = Report("ACTIVE" if port.is_up else "DOWN", time.time())
+        self.set_ups += 1
         yield _for_extensions(device, partial(self._tell_of_update, device, port.details))
         if not port.is_plugged:
             raise StepError(_NOT_PLUGGED)
         if port.is_up and not work.has_link_changed:
-            self._note_active(work, port)
+            self._note_active(work)
 
     def report_down(self, batch: Batch) -> Job:
         """Tell the server and the extensions that a device's link is gone."""
@@ -254,6 +257,7 @@ class Steps:
 
     def note_foreign_set_up(self, fetched: Iterable[Details], reports: Mapping[str, bool]) -> None:
         """Learn what a loop's own steps have done. `reports` tells which they reported up."""
+        self.set_ups += 1
         for details in fetched:
             device = details["device"]
             self.ports.pop(device, None)
@@ -265,8 +269,7 @@ class Steps:
         if unplugged := {device: _NOT_PLUGGED for device, is_up in reports.items() if not is_up}:
             raise SomeFailedError(unplugged)
 
-    def _note_active(self, work: Work, port: Port) -> None:
-        self._links.note_wired(port.details)
+    def _note_active(self, work: Work) -> None:
         if work.has_appeared:
             seconds = self._clock() - work.since
             self.time_to_active.add(seconds)
@@ -303,11 +306,6 @@ def _for_extensions(device: str, tell: Callable[[], None]) -> Call:
 
 def segment_of(details: Details) -> tuple[Any, Any, Any]:
     return details.get("network_type"), details["physical_network"], details.get("segmentation_id")
-
-
-def is_deactivation_here(rpc: str, arguments: Arguments) -> bool:
-    """After a live migration Neutron takes the tap off its bridge on purpose."""
-    return rpc == "binding_deactivate" and arguments.get("host") == this_host()
 
 
 def this_host() -> str:

@@ -23,38 +23,16 @@ def links():
 
 
 @pytest.fixture
-def watch(links, clock):
-    """It has seen tap0 become ACTIVE."""
+def watch(links):
+    """It has seen tap0 up."""
     manager = Manager()
     manager.scanner_netns = links
     loop = SimpleNamespace(mgr=manager)
-    watch = LinkWatch(loop, adapter_for(loop), pytest.fail, clock)
+    watch = LinkWatch(loop, adapter_for(loop), pytest.fail)
     watch.begin_scan()
     watch.end_scan(manager.get_devices_modified_timestamps(["tap0"]))
-    watch.note_wired({"device": "tap0", "port_id": "0", "admin_state_up": True})
     with manager.device_scanner:
         yield watch
-
-
-@pytest.mark.parametrize(
-    ("changes", "logged"),
-    [
-        ([{"master": None}], "left its bridge"),
-        ([{"up": False}, {"up": True}], "was set down"),
-        ([{"up": False}, {"master": None}], "left its bridge and was set down"),
-        ([{"mtu": 1400}], None),
-        ([{"up": False}, "delete"], None),
-    ],
-)
-def test_drift_is_logged_once_no_delete_has_followed(links, watch, clock, caplog, changes, logged):
-    for change in changes:
-        links.delete("tap0") if change == "delete" else links.set("tap0", **change)
-        watch.read()
-    assert not caplog.messages
-
-    clock.now += watch.seconds_to_next_read() or 0
-    watch.read(), watch.read()
-    assert caplog.messages == [f"Device tap0 {logged}, though its port is ACTIVE"] * bool(logged)
 
 
 def test_an_admin_down_ports_link_goes_down_again_without_a_scan_or_a_log(links, watch, caplog):
@@ -63,7 +41,7 @@ def test_an_admin_down_ports_link_goes_down_again_without_a_scan_or_a_log(links,
     links.set("tap0", up=True)
 
     assert not watch.read() and not links.set("tap0").up
-    assert watch.seconds_to_next_read() is None and not caplog.messages
+    assert not caplog.messages
 
 
 def test_a_link_that_went_down_is_going_once_and_a_re_created_one_until_the_next_scan(links, watch):
