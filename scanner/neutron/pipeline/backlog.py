@@ -22,8 +22,9 @@ from typing import NamedTuple
 
 from scanner.core.retry import Clock, Failure, RetryLedger, RetryPolicy
 from scanner.neutron.common.interfaces import Scan
+from scanner.neutron.pipeline.device import Life
 from scanner.neutron.pipeline.table import AFTER_FETCH, ALL, SET_UP, Step
-from scanner.neutron.pipeline.work import Batch, Work
+from scanner.neutron.pipeline.work import Work
 
 FEW = 8  # of one scan's changes, this many are PROMPT, and the rest count as a burst
 # In a rebuild or a hard reboot a tap is away for up to 5 s, and must come back to its filters.
@@ -33,7 +34,6 @@ KEEP_FILTERS = 6.0
 _LONGEST_SERVER_WAIT = 5.0
 # The stock loop retries at each poll. While a port may pass too much, we wait no longer than that.
 LONGEST_OPEN_WAIT = 2.0
-_MOST_DOWN_ATTEMPTS = 2  # for a re-created device, whose wiring waits for that report
 _GROUPS = "the security groups"  # in a device's place, for REFRESH
 
 
@@ -77,6 +77,7 @@ class Backlog:
         self._timers: list[_Entry] = []
         self._numbers = itertools.count()
         self._last_turns: dict[Kind, int] = {}
+        self._uplink_event = -1  # when one last came
 
     def __contains__(self, device: str) -> bool:
         return device in self._work
@@ -89,38 +90,39 @@ class Backlog:
         replugged: set[str] = getattr(scan, "replugged", set())
         came = set() if known is None else set(scan["added"]).difference(known)
         for count, device in enumerate([*scan["removed"], *replugged, *came]):
-            work = self._start_again(device, is_gone=device in scan["removed"])
-            work.is_new |= device in came
-            work.is_back |= device in replugged
-            steps = [Step.UNFILTER] if work.is_gone else [*SET_UP]
+            life = self._get(device).life.after_a_new_link(device in replugged)
+            life = Life.GONE if device in scan["removed"] else life
+            work = self._start_again(device, life)
+            steps = [Step.UNFILTER] if life is Life.GONE else [*SET_UP]
             if device not in came:
                 steps.append(Step.DOWN)
             self._add(work, steps, Patience.PROMPT if count < FEW else Patience.MANY_LINKS)
         for device in set(scan["added"]) - came:
-            self._get(device).is_new = True
-            self._add(self._work[device], SET_UP, Patience.ROUTINE)
+            work = self._get(device)
+            work.life = work.life.after_a_sync()
+            self._add(work, SET_UP, Patience.ROUTINE)
         self.add_updates(set(scan["updated"]) - replugged)
 
     def add_updates(self, devices: Iterable[str], steps: Collection[Step] = SET_UP) -> None:
         """An update may be a failing device's cure, so that one is tried at once."""
         for count, work in enumerate(map(self._get, devices)):
-            if not work.is_gone:
+            if work.life is not Life.GONE:
                 work.not_before = 0.0
                 self._add(work, steps, Patience.PROMPT if count < FEW else Patience.MANY_UPDATES)
 
     def add_removal(self, device: str) -> None:
         """Report a device that is gone as down once more."""
         work = self._get(device)
-        work.is_gone = True
+        work.life = Life.GONE
         self._add(work, [Step.DOWN], Patience.PROMPT)
 
     def add_group_change(self) -> None:
         """Queue a REFRESH, unless one is waiting already."""
         if not self._queues[Kind(Step.REFRESH, False, ALL)]:
-            work = Work(_GROUPS, self._clock(), next(self._numbers))
+            work = Work(_GROUPS, self._clock(), number=next(self._numbers))
             self._add(work, [Step.REFRESH], Patience.PROMPT)
 
-    def take(self, size_of: Callable[[Kind], int]) -> tuple[Step, Batch] | None:
+    def take(self, size_of: Callable[[Kind], int]) -> tuple[Step, list[Work]] | None:
         """Return the next batch. `size_of` gives its most devices, or 0 if it must wait."""
         while self._timers and self._timers[0][0] <= self._clock():
             _, _, version, work = heapq.heappop(self._timers)
@@ -145,7 +147,7 @@ class Backlog:
     def end_round(self, work: Work) -> None:
         """Note that a device is set up, so that what follows is only an update."""
         if not work.has_link_changed:
-            work.is_new = work.is_back = work.has_appeared = False
+            work.life = Life.KNOWN
             work.since = self._clock()
 
     def done(self, work: Work, *needless: Step) -> None:
@@ -153,23 +155,18 @@ class Backlog:
         if work.running is not None:
             if not work.has_link_changed:
                 work.todo.difference_update(needless)
-                work.is_updated_often = work.running is Step.FILTER and Step.FILTER in work.todo
-            if work.running is Step.DOWN and work.is_gone:
-                self.ledger.forget(work.device)  # all that is left is to wait for UNFILTER
+                is_updated_again = work.running is Step.FILTER and Step.FILTER in work.todo
+                work.overtaking = Step.FETCH if is_updated_again else None
+            if work.running is Step.DOWN and work.life is Life.GONE:
+                self.ledger.forget(work.name)  # all that is left is to wait for UNFILTER
             work.running = None
             self._schedule(work)
 
     def postpone(self, work: Work, until: float) -> None:
         """End the running step, to run it again."""
-        step, work.running = work.running, None
-        if step is not None and (step is Step.DOWN or not work.has_link_changed):
-            work.todo.add(step)
-            work.not_before = until
-            if step is Step.UNFILTER:
-                work.unfilter_at = until
-        self._schedule(work)
+        self._go_on_with(work, work.step_to_repeat(), until)
 
-    def split(self, batch: Batch) -> None:
+    def split(self, batch: list[Work]) -> None:
         """Take the devices of a failed batch in halves from now on, to find the one that fails."""
         for work in batch:
             work.batch_limits[work.running] = len(batch) // 2
@@ -177,31 +174,25 @@ class Backlog:
 
     def fail(self, work: Work, cause: str, by_server: bool, goes_alone: bool = True) -> Failure:
         """Count a failed attempt, and return it with the time of the next one."""
-        self.ledger.fail(work.device, cause)
-        failure = self.ledger.failures[work.device]
+        self.ledger.fail(work.name, cause)
+        failure = self.ledger.failures[work.name]
         longest = _LONGEST_SERVER_WAIT if by_server else math.inf
         # A refused rule fails no batch, so its ports do not go alone. It opens nothing either.
         if goes_alone and work.running and work.running.row.closes_hole:
             longest = LONGEST_OPEN_WAIT
         failure = failure._replace(retry_at=min(failure.retry_at, self._clock() + longest))
-        if work.has_uplink_come:
-            failure, work.has_uplink_come = failure._replace(retry_at=self._clock()), False
+        if work.running in AFTER_FETCH and self._uplink_event > work.fetch_event:
+            failure = failure._replace(retry_at=self._clock())  # it came too late for this attempt
         work.deadline = failure.retry_at + (Patience.ROUTINE if failure.parked else Patience.RETRY)
         work.batch_limits[work.running] = 1 if goes_alone else ALL
-        if work.running is Step.DOWN and not work.is_gone:
-            if failure.attempts >= _MOST_DOWN_ATTEMPTS:
-                work.running = None
-        else:
-            self._fetch_again(work)
-        self.postpone(work, failure.retry_at)
+        self._go_on_with(work, work.retry_start(failure.attempts), failure.retry_at)
         return failure
 
-    def pause(self, batch: Batch, seconds: float) -> None:
+    def pause(self, batch: list[Work], seconds: float) -> None:
         """Put off `batch` and all that waits now, as the server or the firewall is out."""
         until = self._clock() + seconds
         for work in batch:
-            self._fetch_again(work)
-            self.postpone(work, until)
+            self._go_on_with(work, work.retry_start(), until)
         for work in list(self._work.values()):
             work.not_before = max(work.not_before, until)
             work.unfilter_at = max(work.unfilter_at, until)
@@ -215,9 +206,9 @@ class Backlog:
     def note_uplink(self) -> None:
         """An uplink has come, so try each failed device at once, and those about to fail."""
         self.ledger.expedite()
+        self._uplink_event = next(self._numbers)
         for work in list(self._work.values()):
-            work.has_uplink_come = not {work.running, *work.todo}.isdisjoint(AFTER_FETCH)
-            if work.device in self.ledger.failures:
+            if work.name in self.ledger.failures:
                 work.not_before = 0.0
                 self._add(work, [], Patience.MANY_UPDATES)
 
@@ -242,24 +233,23 @@ class Backlog:
 
     def has_untried_work(self) -> bool:
         return any(
-            not work.is_gone and device not in self.ledger.failures
+            work.life is not Life.GONE and device not in self.ledger.failures
             for device, work in self._work.items()
         )
 
     def _get(self, device: str) -> Work:
         if device not in self._work:
-            self._work[device] = Work(device, self._clock(), next(self._numbers))
+            self._work[device] = Work(device, self._clock(), number=next(self._numbers))
         return self._work[device]
 
-    def _start_again(self, device: str, is_gone: bool) -> Work:
+    def _start_again(self, device: str, life: Life) -> Work:
         """The device came or went, so its past failures say nothing any more."""
         work, now = self._get(device), self._clock()
         self.ledger.forget(device)
         work.todo &= {Step.DOWN}
-        work.is_back, work.is_gone, work.has_appeared = work.is_gone, is_gone, not is_gone
+        work.life, work.link_event = life, next(self._numbers)
         work.since, work.deadline, work.unfilter_at = now, math.inf, now + KEEP_FILTERS
-        work.has_link_changed, work.not_before, work.batch_limits = True, 0.0, {}
-        work.is_updated_often = False
+        work.not_before, work.batch_limits, work.overtaking = 0.0, {}, None
         return work
 
     def _add(self, work: Work, steps: Iterable[Step], patience: float) -> None:
@@ -267,27 +257,31 @@ class Backlog:
         work.deadline = min(work.deadline, self._clock() + patience)
         self._schedule(work)
 
-    def _take_from(self, kind: Kind, size: int) -> Batch:
+    def _take_from(self, kind: Kind, size: int) -> list[Work]:
         queue = self._queues[kind]
-        batch: Batch = []
+        batch: list[Work] = []
         while len(batch) < size and _trim(queue):
             work = heapq.heappop(queue)[-1]
             work.todo.remove(kind.step)
-            work.running, work.has_link_changed, work.version = (
-                kind.step,
-                False,
-                next(self._numbers),
-            )
+            work.running = kind.step
+            work.version = work.step_event = next(self._numbers)
+            if kind.step is Step.FETCH:
+                work.fetch_event = work.step_event
             batch.append(work)
         self._last_turns[kind] = next(self._numbers)
         return batch
 
-    @staticmethod
-    def _fetch_again(work: Work) -> None:
-        """Old details are not tried again: the port may have changed, or been mended."""
-        if work.running in AFTER_FETCH and not work.has_link_changed:
-            work.todo.difference_update(AFTER_FETCH)
-            work.running = Step.FETCH
+    def _go_on_with(self, work: Work, step: Step | None, at: float) -> None:
+        """End the running step, and have `step` run from `at` on."""
+        if step is Step.FETCH and work.running in AFTER_FETCH:
+            work.todo.difference_update(AFTER_FETCH)  # the new details say which it needs
+        work.running = None
+        if step is not None:
+            work.todo.add(step)
+            work.not_before = at
+            if step is Step.UNFILTER:
+                work.unfilter_at = at
+        self._schedule(work)
 
     def _schedule(self, work: Work) -> None:
         """Put `work` in the queue of its next step, or among the timers, or drop it."""
@@ -295,8 +289,8 @@ class Backlog:
         if work.running is not None:
             return
         if not work.todo:
-            self._work.pop(work.device, None)
-            self.ledger.forget(work.device)
+            self._work.pop(work.name, None)
+            self.ledger.forget(work.name)
             return
         now = self._clock()
         due, step = min(
@@ -308,17 +302,17 @@ class Backlog:
             return
         deadline = work.unfilter_at + Patience.UNFILTER if step is Step.UNFILTER else work.deadline
         for each in (step, *self._steps_that_may_overtake(work, step)):
-            kind = Kind(each, work.is_gone, work.batch_limits.get(each, ALL))
+            kind = Kind(each, work.life is Life.GONE, work.batch_limits.get(each, ALL))
             heapq.heappush(self._queues[kind], (deadline, work.number, work.version, work))
 
     def _steps_that_may_overtake(self, work: Work, step: Step) -> list[Step]:
         """The device waits for these too, and takes whichever gets its turn first."""
-        if work.device in self.ledger.failures:
+        if work.name in self.ledger.failures:
             return []
         if step in AFTER_FETCH and Step.FILTER in work.todo:
             return [Step.FILTER]  # a revoked group does not wait for the port's report
-        if step is Step.FILTER and Step.FETCH in work.todo and work.is_updated_often:
-            return [Step.FETCH]  # or endless updates would keep it from being wired
+        if step is Step.FILTER and work.overtaking and work.overtaking in work.todo:
+            return [work.overtaking]  # or endless updates would keep it from being wired
         return []
 
 

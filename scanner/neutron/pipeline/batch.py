@@ -20,11 +20,12 @@ from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.pipeline import foreign
 from scanner.neutron.pipeline.adapters import Adapter
 from scanner.neutron.pipeline.backlog import Backlog, Kind
+from scanner.neutron.pipeline.device import Life, NotYetError, SomeFailedError
 from scanner.neutron.pipeline.faults import Faults
 from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.steps import Steps
 from scanner.neutron.pipeline.table import AFTER_FETCH, ALL, Needs, Step
-from scanner.neutron.pipeline.work import Batch, NotYetError, SomeFailedError
+from scanner.neutron.pipeline.work import Work
 
 LOG = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ class Batches:
         wanted = AFTER_FETCH if only_fetched else tuple(Step)
         if taken := self._backlog.take(lambda k: self._size_of(k) if k.step in wanted else 0):
             step, batch = taken
-            name = f"step {step.name} for [{listing(work.device for work in batch)}]"
+            name = f"step {step.name} for [{listing(work.name for work in batch)}]"
             self._jobs.start(name, self._run(step, batch), step.row.needs is Needs.FIREWALL)
         return bool(taken)
 
@@ -99,7 +100,7 @@ class Batches:
     def _is_foreign(self, step: Step, is_gone: bool) -> bool:
         return self._has_foreign_steps and (step is Step.FETCH or (step is Step.DOWN and is_gone))
 
-    def _run(self, step: Step, batch: Batch) -> Job:
+    def _run(self, step: Step, batch: list[Work]) -> Job:
         self.running[step] += 1
         try:
             if step.row.needs_link:
@@ -117,7 +118,7 @@ class Batches:
         else:
             for work in batch:
                 self._backlog.done(work)
-            is_one_through = any(work.device not in self._backlog for work in batch)
+            is_one_through = any(work.name not in self._backlog for work in batch)
             if self.faults.outages and is_one_through and step is not Step.REFRESH:
                 self.faults.outages = 0
                 self._loop.fullsync = True  # the outage may have swallowed updates
@@ -128,8 +129,8 @@ class Batches:
                 if work.running is step:  # the handling of its failure has failed too
                     self._backlog.postpone(work, self._clock() + 1)
 
-    def _take(self, step: Step, batch: Batch) -> Job:
-        if self._is_foreign(step, batch[0].is_gone):
+    def _take(self, step: Step, batch: list[Work]) -> Job:
+        if self._is_foreign(step, batch[0].life is Life.GONE):
             self._call_foreign_steps(batch)
             return
         yield from step.row.run(self.steps, batch) or ()
@@ -140,28 +141,28 @@ class Batches:
             elif step is Step.REPORT:
                 self._backlog.end_round(work)
 
-    def _call_foreign_steps(self, batch: Batch) -> None:
-        devices = {work.device for work in batch}
-        if batch[0].is_gone:
+    def _call_foreign_steps(self, batch: list[Work]) -> None:
+        devices = {work.name for work in batch}
+        if batch[0].life is Life.GONE:
             for device in devices:
                 self.steps.ports.pop(device, None)
             foreign.process(self._loop, self._scan, removed=devices)
             for work in batch:
                 self._backlog.done(work, Step.UNFILTER)
         else:
-            new = {work.device for work in batch if work.is_new}
+            new = {work.name for work in batch if work.life.is_new}
             seen = foreign.process(self._loop, self._scan, added=new, updated=devices - new)
             self.steps.note_foreign_set_up(seen.fetched, seen.reports)
 
     def _refilter(self, devices: set[str]) -> None:
         self._backlog.add_updates(devices.intersection(self.devices), [Step.FILTER])
 
-    def _without_going(self, batch: Batch) -> Batch:
+    def _without_going(self, batch: list[Work]) -> list[Work]:
         """Put off the devices that seem to be going, until a scan can tell."""
-        going = self._links.take_going([work.device for work in batch if not work.is_gone])
+        going = self._links.take_going([work.name for work in batch if work.life is not Life.GONE])
         rest = []
         for work in batch:
-            if work.device in going or work.has_link_changed:
+            if work.name in going or work.has_link_changed:
                 self._backlog.postpone(work, self._clock() + DELETE_GRACE)
             else:
                 rest.append(work)

@@ -14,7 +14,7 @@ from scanner.neutron.common.jobs import Call, Job, ServerError
 from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.pipeline.backlog import LONGEST_OPEN_WAIT, Backlog
 from scanner.neutron.pipeline.steps import StepError, Steps
-from scanner.neutron.pipeline.work import Batch, Work
+from scanner.neutron.pipeline.work import Work
 
 LOG = logging.getLogger(__name__)
 
@@ -42,9 +42,9 @@ class Faults:
         self._clock = clock
         self._well_until = 0.0
 
-    def settle(self, batch: Batch, error: Exception) -> Job:
+    def settle(self, batch: list[Work], error: Exception) -> Job:
         """End the running step of `batch`, which has failed."""
-        devices = [work.device for work in batch]
+        devices = [work.name for work in batch]
         are_parked = self._backlog.ledger.parked().keys() >= set(devices)
         if not are_parked and (yield from self._is_outage()):
             LOG.warning("Cannot process [%s]", listing(devices), exc_info=error)
@@ -56,11 +56,11 @@ class Faults:
         else:
             self._count(batch[0], error)
 
-    def settle_named(self, batch: Batch, causes: Mapping[str, str]) -> None:
+    def settle_named(self, batch: list[Work], causes: Mapping[str, str]) -> None:
         """End a step that has said which devices failed. They need not be tried one by one."""
         for work in batch:
-            if work.device in causes and not work.has_link_changed:
-                self._count(work, StepError(causes[work.device]), goes_alone=False)
+            if work.name in causes and not work.has_link_changed:
+                self._count(work, StepError(causes[work.name]), goes_alone=False)
             else:
                 self._backlog.done(work)
 
@@ -71,12 +71,12 @@ class Faults:
         return OUTAGE_BACKOFF.delay(self.outages)
 
     def _count(self, work: Work, error: Exception, goes_alone: bool = True) -> None:
-        was_parked = work.device in self._backlog.ledger.parked()
+        was_parked = work.name in self._backlog.ledger.parked()
         attempt = self._backlog.fail(work, describe(error), _is_from_server(error), goes_alone)
         LOG.log(
             logging.ERROR if attempt.parked and not was_parked else logging.WARNING,
             "Device %s: %s",
-            printable(work.device),
+            printable(work.name),
             attempt.explain(self._clock()),
             exc_info=error if attempt.attempts == 1 and goes_alone else None,
         )

@@ -24,8 +24,8 @@ from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.linuxbridge.l2population import L2Population
 from scanner.neutron.linuxbridge.qos import Policies, policy_id_of
 from scanner.neutron.pipeline.adapters import Adapter
+from scanner.neutron.pipeline.device import Batch, Device, Life, NotYetError, SomeFailedError
 from scanner.neutron.pipeline.links import LinkWatch
-from scanner.neutron.pipeline.work import Batch, NotYetError, SomeFailedError, Work
 
 LOG = logging.getLogger(__name__)
 
@@ -88,20 +88,20 @@ class Steps:
         self._untold: dict[str, str] = {}  # by device, the port whose removal the extensions lack
         self._pulling_since: dict[str, float] = {}  # by QoS policy
 
-    def has_port(self, work: Work) -> bool:
-        return work.device in self.ports
+    def has_port(self, each: Device) -> bool:
+        return each.name in self.ports
 
-    def has_port_or_old_rules(self, work: Work) -> bool:
-        return self.has_port(work) or work.is_back
+    def has_port_or_old_rules(self, each: Device) -> bool:
+        return self.has_port(each) or each.life.is_back
 
-    def has_policy(self, work: Work) -> bool:
-        return self.has_port(work) and self.policies.is_wanted_by(self.ports[work.device].details)
+    def has_policy(self, each: Device) -> bool:
+        return self.has_port(each) and self.policies.is_wanted_by(self.ports[each.name].details)
 
     def filter(self, batch: Batch) -> Job:
         """Ask for the devices' security groups, and apply them."""
-        new = {work.device for work in batch if work.is_new}
-        are_back = {work.device for work in batch if work.is_back}
-        if held := (yield from self._filters.set_up({w.device for w in batch}, new, are_back)):
+        new = {each.name for each in batch if each.life.is_new}
+        are_back = {each.name for each in batch if each.life.is_back}
+        if held := (yield from self._filters.set_up({each.name for each in batch}, new, are_back)):
             raise SomeFailedError(held)
 
     def refresh_groups(self, _: Batch) -> Job:
@@ -116,13 +116,13 @@ class Steps:
 
     def unfilter(self, batch: Batch) -> None:
         """A device that has come back meanwhile gets its rules anew after the next scan."""
-        if devices := {work.device for work in batch} - self._links.came_since_scan():
+        if devices := {each.name for each in batch} - self._links.came_since_scan():
             self._filters.remove(set(devices))
         if devices := devices - self._links.came_since_scan():
             self._loop.mgr.delete_arp_spoofing_protection(devices)
 
     def fetch(self, batch: Batch) -> Job:
-        by_device = {work.device: work for work in batch}
+        by_device = {each.name: each for each in batch}
         for details in (yield from self.ask_for_details(list(by_device))):
             if not by_device[details["device"]].has_link_changed:
                 self._links.note_details(details)
@@ -163,18 +163,21 @@ class Steps:
 
     def protect(self, batch: Batch) -> None:
         """Set the devices' anti-spoofing. Those that are back have their old link's."""
-        manager, are_back = self._loop.mgr, {work.device for work in batch if work.is_back}
+        manager, are_back = (
+            self._loop.mgr,
+            {each.name for each in batch if each.life.is_back},
+        )
         renewed = {d for d in are_back if d in self.ports and not self.ports[d].may_use_any_address}
         if outdated := are_back - renewed:
             manager.delete_arp_spoofing_protection(outdated)
-        ports = [self.ports[work.device].details for work in batch if self.has_port(work)]
+        ports = [self.ports[each.name].details for each in batch if self.has_port(each)]
         self._adapter.protect(ports)
 
     def wire(self, batch: Batch) -> None:
         from neutron.plugins.ml2.drivers.agent._agent_manager_base import NetworkSegment
 
-        (work,) = batch
-        loop, device, port = self._loop, work.device, self.ports[work.device]
+        (each,) = batch
+        loop, device, port = self._loop, each.name, self.ports[each.name]
         details, network = port.details, port.details["network_id"]
         segment = NetworkSegment(*segment_of(details), details.get("mtu"))
         self.segment_owners[segment_of(details)] = network
@@ -185,8 +188,8 @@ class Steps:
 
     def limit(self, batch: Batch) -> Job:
         """Set a port's QoS limits. Only one port asks for a policy, lest lost calls pile up."""
-        (work,) = batch
-        details, pulled = self.ports[work.device].details, None
+        (each,) = batch
+        details, pulled = self.ports[each.name].details, None
         policy = str(policy_id_of(details))
         if policy in self._pulling_since:
             raise NotYetError(min(0.02 + self._clock() - self._pulling_since[policy], 1.0))
@@ -200,14 +203,14 @@ class Steps:
                 del self._pulling_since[policy]
         apply = partial(self.policies.apply, details, pulled)
         try:
-            yield Call(f"setting the QoS limits of {printable(work.device)}", apply, is_local=True)
+            yield Call(f"setting the QoS limits of {printable(each.name)}", apply, is_local=True)
         except Exception as error:  # the kernel's own words do not say what it has refused
             raise StepError(f"QoS policy {policy} cannot be applied: {describe(error)}") from error
 
     def report(self, batch: Batch) -> Job:
         """Tell the server how the wiring went, and then the extensions."""
-        (work,) = batch
-        loop, device, port = self._loop, work.device, self.ports[work.device]
+        (each,) = batch
+        loop, device, port = self._loop, each.name, self.ports[each.name]
         what = f"reporting the status of device {printable(device)}"
         arguments = loop.context, device, loop.agent_id, this_host()
         if port.is_up and self.l2population.needs_table(port.details):
@@ -221,13 +224,13 @@ class Steps:
         yield _for_extensions(device, partial(self._tell_of_update, device, port.details))
         if not port.is_plugged:
             raise StepError(_NOT_PLUGGED)
-        if port.is_up and not work.has_link_changed:
-            self._note_active(work)
+        if port.is_up and not each.has_link_changed:
+            self._note_active(each)
 
     def report_down(self, batch: Batch) -> Job:
         """Tell the server and the extensions that a device's link is gone."""
-        (work,) = batch
-        device, is_back = work.device, not work.is_gone
+        (each,) = batch
+        device, is_back = each.name, each.life is not Life.GONE
         loop, name = self._loop, printable(device)
         if is_back:
             LOG.info("Device %s was re-created; reporting it down first", name)
@@ -269,11 +272,11 @@ class Steps:
         if unplugged := {device: _NOT_PLUGGED for device, is_up in reports.items() if not is_up}:
             raise SomeFailedError(unplugged)
 
-    def _note_active(self, work: Work) -> None:
-        if work.has_appeared:
-            seconds = self._clock() - work.since
+    def _note_active(self, each: Device) -> None:
+        if each.life is Life.APPEARED or each.life.is_back:
+            seconds = self._clock() - each.since
             self.time_to_active.add(seconds)
-            name = printable(work.device)
+            name = printable(each.name)
             LOG.info("Device %s was reported up, %.1f s after it appeared", name, seconds)
 
     def _tell_of_update(self, device: str, details: Details) -> None:

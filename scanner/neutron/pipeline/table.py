@@ -16,8 +16,8 @@ import sys
 from collections.abc import Callable
 
 from scanner.neutron.common.jobs import Job
+from scanner.neutron.pipeline.device import Batch, Device
 from scanner.neutron.pipeline.steps import Steps
-from scanner.neutron.pipeline.work import Batch, Work
 
 ALL = sys.maxsize
 
@@ -43,7 +43,7 @@ class Row:
     # Not for a device that is being deleted: BUILD -> DOWN would hide its unplug from Nova.
     needs_link: bool = False
     # Asked once for each device that FETCH has been through, bound or not: does it need this step?
-    after_fetch: Callable[[Steps, Work], bool] | None = None
+    after_fetch: Callable[[Steps, Device], bool] | None = None
 
 
 class Step(enum.Enum):

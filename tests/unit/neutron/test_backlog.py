@@ -27,7 +27,7 @@ def work(backlog, size=1000):
     step, batch = take(backlog, size)
     for each in batch:
         backlog.done(each)
-    return step, [each.device for each in batch]
+    return step, [each.name for each in batch]
 
 
 def steps(backlog):
