@@ -2,6 +2,7 @@
 
 import pytest
 
+from scanner.neutron.firewall import groupagent
 from scanner.neutron.pipeline import foreign
 from tests.model.server import Port
 
@@ -74,7 +75,7 @@ class TestARefusedRule:
 @pytest.mark.parametrize("is_known", [True, False], ids=["our halves", "Neutron's call"])
 @pytest.mark.parametrize("change", ["a rule is revoked", "a group is taken off"])
 def test_connections_are_cut_though_the_first_update_fails(cloud, monkeypatch, change, is_known):
-    monkeypatch.setattr(foreign, "is_known_sg_agent", lambda _: is_known)
+    monkeypatch.setattr(groupagent, "is_known_sg_agent", lambda _: is_known)
     cloud.server.set_rules("web", [SSH])
     (port,) = cloud.boot()
     cloud.run(5)

@@ -13,6 +13,7 @@ from oslo_config import cfg
 
 from scanner.neutron import ScannerLoopMixin
 from scanner.neutron.daemon import Daemon
+from scanner.neutron.firewall import groupagent
 from scanner.neutron.pipeline import foreign
 from tests.functional.processes import run
 from tests.helpers import Clock
@@ -130,4 +131,4 @@ def test_our_steps_make_neutrons_calls_in_neutrons_order(details, is_plugged, mo
 
 def test_we_know_the_steps_of_this_release():
     assert foreign.is_known_loop(object.__new__(Loop))
-    assert foreign.is_known_sg_agent(object.__new__(SecurityGroupAgentRpc))
+    assert groupagent.is_known_sg_agent(object.__new__(SecurityGroupAgentRpc))

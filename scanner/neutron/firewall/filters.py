@@ -20,13 +20,11 @@ from scanner.core.retry import Clock
 from scanner.core.text import listing
 from scanner.neutron.common.interfaces import Arguments, Firewall, Loop, Record
 from scanner.neutron.common.jobs import OVERDUE, Call, Jobs
-from scanner.neutron.firewall import applies
+from scanner.neutron.firewall import applies, conntrack, groupagent, teardown
 from scanner.neutron.firewall.answers import Answers
 from scanner.neutron.firewall.failures import FailedUpdates
 from scanner.neutron.firewall.start import Start
 from scanner.neutron.firewall.writer import FirewallWriter
-from scanner.neutron.pipeline import foreign
-from scanner.neutron.pipeline.adapters import Adapter
 
 LOG = logging.getLogger(__name__)
 
@@ -52,13 +50,13 @@ class _Update:
 class Filters:
     """Groups are shared between ports, so one update runs at a time, unless it is overdue."""
 
-    def __init__(self, loop: Loop, adapter: Adapter, jobs: Jobs, clock: Clock) -> None:
+    def __init__(self, loop: Loop, is_linuxbridge: bool, jobs: Jobs, clock: Clock) -> None:
         # The taps that may have connections which no rule allows, and which Neutron will not cut.
         # Each with whether it has had a hole.
         self.to_review: dict[str, bool] = {}
         self._start = Start()
         self._loop = loop
-        self._adapter = adapter
+        self._is_linuxbridge = is_linuxbridge
         self._jobs = jobs
         self._clock = clock
         self._writer: FirewallWriter | None = None  # without one, Neutron's agent does it all
@@ -94,11 +92,13 @@ class Filters:
         self._writer, sg_agent = None, self._loop.sg_agent
         if not (firewall := self.firewall):
             return
-        if foreign.is_known_sg_agent(sg_agent):
+        if groupagent.is_known_sg_agent(sg_agent):
             self._writer = FirewallWriter(sg_agent, self.review)
         self._failures = FailedUpdates(firewall)
         applies.watch(firewall.iptables, lambda: self.review(firewall.filtered_ports, True))
-        self._adapter.take_on(firewall, self.review)
+        if self._is_linuxbridge:
+            conntrack.sift_clean_ups(firewall.ipconntrack, self.review)
+            teardown.remove_chains_in_one_pass(firewall)
         self._start = Start(firewall, devices)
 
     def review(self, taps: Iterable[str], was_open: bool = False) -> None:
@@ -106,6 +106,7 @@ class Filters:
         self.to_review.update({tap: was_open or self.to_review.get(tap, False) for tap in taps})
 
     def is_free(self) -> bool:
+        """Tell whether an update may start."""
         is_busy = any(self._clock() < at for at in self._busy_until())
         return not is_busy and self._jobs.has_room_for_firewall()
 
@@ -129,23 +130,20 @@ class Filters:
 
         Return why some are left without a rule.
         """
-        asked, new = devices | self._start.inherited, new | self._start.inherited
-        known = set(getattr(getattr(self._loop.sg_agent, "firewall", None), "ports", ()))
-        if not (writer := self._writer):
-            # Only for a device that is not passed as new does the firewall cut connections.
-            self._call_neutron(new - known, asked - (new - known))
-        else:
-            if asked - known:
-                LOG.info("Preparing filters for devices %s", asked - known)
-            if asked & known:
-                LOG.info("Refresh firewall rules")
+        if writer := self._writer:
+            asked = devices | self._start.inherited
+            self._log_set_up(asked)
             with self._update() as update:
                 answers = yield from self._ask(update, list(asked))
                 writer.try_refused_rules(answers)
-                # A later update may have set those by now.
-                devices = devices | self._start.inherited
+                devices = devices | self._start.inherited  # a later update may have set those
                 with self._resting_afterwards():
                     writer.apply(answers, devices, are_back)
+        else:
+            devices, new = devices | self._start.inherited, new | self._start.inherited
+            # Only for a device that is not passed as new does the firewall cut connections.
+            new -= self._known_devices()
+            self._call_neutron(new, devices - new)
         self.review(self._start.end_for(devices))
         causes = {d: cause for d in devices if writer and (cause := writer.refusal(d))}
         self._held = (self._held - devices) | causes.keys()
@@ -189,6 +187,7 @@ class Filters:
                 firewall._remove_conntrack_entries_from_port_deleted({"device": device})
 
     def remove(self, devices: set[str]) -> None:
+        """Take away the filters of `devices`, which are gone."""
         sg_agent, ports = self._loop.sg_agent, self.firewall.filtered_ports if self.firewall else {}
         # The connections of their addresses may be other ports' by now.
         ports.update({d: {**ports[d], "fixed_ips": []} for d in devices.intersection(ports)})
@@ -198,6 +197,16 @@ class Filters:
         self._held -= devices
         self.to_review = {tap: was for tap, was in self.to_review.items() if tap not in devices}
 
+    def _known_devices(self) -> set[str]:
+        return set(getattr(getattr(self._loop.sg_agent, "firewall", None), "ports", ()))
+
+    def _log_set_up(self, devices: set[str]) -> None:
+        """Log the lines that Neutron's own agent would."""
+        if new := devices - self._known_devices():
+            LOG.info("Preparing filters for devices %s", new)
+        if devices - new:
+            LOG.info("Refresh firewall rules")
+
     def _busy_until(self) -> list[float]:
         return [self._rest_until, *(update.blocks_until for update in self._updates)]
 
@@ -205,11 +214,12 @@ class Filters:
         return self._refreshed_at + (_RULES_EVERY if self._has_a_rule_changed else _MEMBERS_EVERY)
 
     def _call_neutron(self, new: set[str], updated: set[str]) -> None:
-        with self._resting_afterwards(), foreign.keeping_refilters(self._loop.sg_agent):
+        with self._resting_afterwards(), groupagent.keeping_refilters(self._loop.sg_agent):
             self._loop.sg_agent.setup_port_filters(new, updated)
 
     @contextlib.contextmanager
     def _resting_afterwards(self) -> Iterator[None]:
+        """Put off the next update for as long as this block takes."""
         began = self._clock()
         try:
             yield
@@ -218,6 +228,7 @@ class Filters:
 
     @contextlib.contextmanager
     def _update(self) -> Iterator[_Update]:
+        """Hold off other updates, and refresh afterwards if a group has changed meanwhile."""
         update = _Update(self._clock() + OVERDUE)
         self._updates.append(update)
         try:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from scanner.devices import LoopScanner
-from scanner.neutron.common.interfaces import BridgeManager, Details, Firewall, Loop
-from scanner.neutron.firewall import conntrack, spoofing, teardown
+from scanner.neutron.common.interfaces import BridgeManager, Details, Loop
+from scanner.neutron.firewall import spoofing
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.manager import ScannerManagerMixin
 
@@ -24,9 +24,6 @@ class Adapter:
         manager = self._loop.mgr
         return manager.device_scanner if isinstance(manager, ScannerManagerMixin) else None
 
-    def take_on(self, firewall: Firewall, review: Callable[[list[str]], None]) -> None:
-        """Neutron has made a new firewall."""
-
     def protect(self, ports: Collection[Details]) -> None:
         """Set their anti-spoofing."""
         for details in ports:
@@ -39,10 +36,6 @@ class BridgeAdapter(Adapter):
     def __init__(self, loop: Loop, manager: BridgeManager) -> None:
         super().__init__(loop)
         self.bridge_manager = manager
-
-    def take_on(self, firewall: Firewall, review: Callable[[list[str]], None]) -> None:
-        conntrack.sift_clean_ups(firewall.ipconntrack, review)
-        teardown.remove_chains_in_one_pass(firewall)
 
     def protect(self, ports: Collection[Details]) -> None:
         if ports and not self.bridge_manager.has_transactions():

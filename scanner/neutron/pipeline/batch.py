@@ -42,7 +42,7 @@ class Batches:
         jobs: Jobs,
         clock: Clock,
     ) -> None:
-        self.filters = Filters(loop, adapter, jobs, clock)
+        self.filters = Filters(loop, adapter.bridge_manager is not None, jobs, clock)
         self.steps = Steps(loop, adapter, self.filters, links, self._refilter, clock)
         self.faults = Faults(loop, backlog, self.steps, self.filters, clock)
         self.time_to_active = self.steps.time_to_active

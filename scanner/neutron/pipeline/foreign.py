@@ -6,14 +6,13 @@ those steps, with each batch whole, in place of our own.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from scanner.core.diff import DeviceInfo
 from scanner.neutron.common.fingerprint import fingerprint
-from scanner.neutron.common.interfaces import Details, GroupAgent, Loop, Scan, Server
+from scanner.neutron.common.interfaces import Details, Loop, Scan, Server
 from scanner.neutron.common.jobs import ServerError
+from scanner.neutron.firewall.groupagent import keeping_refilters
 
 _LOOP_STEPS = (
     "process_network_devices",
@@ -23,15 +22,7 @@ _LOOP_STEPS = (
     "_ignore_missing_device_exceptions",
     "_update_network_ports",
 )
-_SG_AGENT_STEPS = (
-    "setup_port_filters",
-    "prepare_devices_filter",
-    "refresh_firewall",
-    "_apply_port_filter",
-    "_get_trusted_devices",
-)
 _KNOWN_LOOPS = {2009370549}  # Neutron 20 to 29
-_KNOWN_SG_AGENTS = {4289740638, 2182020496}  # Neutron 20 to 28, and 29
 
 
 class Witness:
@@ -62,10 +53,6 @@ def is_known_loop(loop: Loop) -> bool:
     return fingerprint(loop, _LOOP_STEPS) in _KNOWN_LOOPS
 
 
-def is_known_sg_agent(sg_agent: GroupAgent) -> bool:
-    return fingerprint(sg_agent, _SG_AGENT_STEPS) in _KNOWN_SG_AGENTS
-
-
 def process(loop: Loop, scan: Scan, **devices: set[str]) -> Witness:
     """Give the loop's own steps some of the `added`, `updated` and `removed` of `scan`."""
     info = DeviceInfo(scan, **{"added": set(), "updated": set(), "removed": set(), **devices})
@@ -79,14 +66,3 @@ def process(loop: Loop, scan: Scan, **devices: set[str]) -> Witness:
     if wants_sync:
         raise ServerError("see the error in the agent's log")
     return witness
-
-
-@contextlib.contextmanager
-def keeping_refilters(sg_agent: GroupAgent) -> Iterator[None]:
-    """Neutron forgets which devices need a refilter before it asks for their groups."""
-    refilters = sg_agent.devices_to_refilter
-    try:
-        yield
-    except Exception:
-        sg_agent.devices_to_refilter |= refilters
-        raise
