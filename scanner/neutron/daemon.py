@@ -18,8 +18,8 @@ from scanner.neutron.common.jobs import Jobs
 from scanner.neutron.pipeline.adapters import adapter_for
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
-from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.sleeper import Sleeper, around_each_rpc
+from scanner.neutron.pipeline.watch import DeviceWatch
 from scanner.neutron.status.checks.checker import Checker
 from scanner.neutron.status.checks.finding import Fails
 from scanner.neutron.status.health import Health
@@ -44,7 +44,7 @@ class Daemon:
         self._backlog = Backlog(RetryPolicy(), clock)
         self._activity = Activity(clock)
         self._adapter = adapter_for(loop)
-        self._links = LinkWatch(loop, self._adapter, self._backlog.add_updates)
+        self._links = DeviceWatch(loop, self._adapter, self._backlog.add_updates)
         self._sleeper = Sleeper(self._links)
         self.jobs = Jobs(self._activity, self._sleeper.wake, clock)
         self._batches = Batches(loop, self._adapter, self._backlog, self._links, self.jobs, clock)

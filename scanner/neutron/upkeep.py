@@ -24,7 +24,7 @@ from scanner.neutron.host.survey import Survey
 from scanner.neutron.host.warnings import Warnings
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
-from scanner.neutron.pipeline.uplinks import Uplinks
+from scanner.neutron.pipeline.uplinks import UplinkArrivals
 
 LOG = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Upkeep:
         self.catch_up = CatchUp(loop, steps, filters, backlog, survey, clock)
         self.jobs = Jobs(activity, wake, clock)  # apart, so that a lost call holds up no port
         self.jobs.most = 1
-        self._uplinks = Uplinks(loop.mgr, bridge_manager)
+        self._uplinks = UplinkArrivals(loop.mgr, bridge_manager)
         self._filters = filters
         self._backlog = backlog
         self._ports_jobs = ports_jobs

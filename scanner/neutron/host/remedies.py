@@ -12,7 +12,7 @@ from scanner.netlink.queries import Entry
 from scanner.neutron.common.interfaces import BridgeManager
 from scanner.neutron.common.root import execute
 from scanner.neutron.firewall.names import EBTABLES
-from scanner.neutron.host.links import Links
+from scanner.neutron.host.history import LinkHistory
 from scanner.neutron.host.state import HIDING, Action
 from scanner.neutron.linuxbridge.l2population import FLOODING_MAC
 from scanner.neutron.linuxbridge.qos import Policies
@@ -21,7 +21,7 @@ _SetChange = tuple[str, bool, Sequence[str], Sequence[str]]  # name, is gone, mi
 
 
 class Remedies:
-    def __init__(self, manager: BridgeManager, policies: Policies, links: Links) -> None:
+    def __init__(self, manager: BridgeManager, policies: Policies, links: LinkHistory) -> None:
         self._manager = manager
         self._policies = policies
         self._links = links

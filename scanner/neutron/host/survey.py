@@ -23,7 +23,7 @@ from scanner.neutron.host.compare.limits import in_limits
 from scanner.neutron.host.compare.links import in_links
 from scanner.neutron.host.compare.sets import in_sets
 from scanner.neutron.host.compare.tables import in_tables
-from scanner.neutron.host.links import Links
+from scanner.neutron.host.history import LinkHistory
 from scanner.neutron.host.state import Difference, Network, Observed, Table
 from scanner.neutron.host.tables import Tables
 from scanner.neutron.linuxbridge.forwarding import Forwarding
@@ -62,7 +62,7 @@ class Survey:
         self.needed_links: set[str | None] = set()  # the bridges and uplinks of `networks`
         self.host: Observed | None = None
         self.kernel = kernel.Kernel()
-        self.links = Links(self.kernel, loop.mgr.scanner_netns, clock)
+        self.links = LinkHistory(self.kernel, loop.mgr.scanner_netns, clock)
         # Only linuxbridge's agent is sent forwarding entries.
         self.forwarding = Forwarding(loop, cast(BridgeManager, loop.mgr), self._entries_of)
         self.wanted = wanted.Wanted(loop.mgr, steps, self.kernel, bridge_manager)

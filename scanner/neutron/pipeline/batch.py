@@ -22,9 +22,9 @@ from scanner.neutron.pipeline.adapters import Adapter
 from scanner.neutron.pipeline.backlog import Backlog, Kind
 from scanner.neutron.pipeline.device import Life, NotYetError, SomeFailedError
 from scanner.neutron.pipeline.faults import Faults
-from scanner.neutron.pipeline.links import LinkWatch
 from scanner.neutron.pipeline.steps import Steps
 from scanner.neutron.pipeline.table import AFTER_FETCH, ALL, Needs, Step
+from scanner.neutron.pipeline.watch import DeviceWatch
 from scanner.neutron.pipeline.work import Work
 
 LOG = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Batches:
         loop: Loop,
         adapter: Adapter,
         backlog: Backlog,
-        links: LinkWatch,
+        links: DeviceWatch,
         jobs: Jobs,
         clock: Clock,
     ) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from scanner.neutron.pipeline.links import LinkWatch
+from scanner.neutron.pipeline.watch import DeviceWatch
 from scanner.wakeup import Deadline, WakeupFd, wait_readable
 
 # libvirt makes a tap in several steps, which should all be seen by one scan.
@@ -16,7 +16,7 @@ _QUIET, _LONGEST_SETTLE = 0.01, 0.03
 
 
 class Sleeper:
-    def __init__(self, links: LinkWatch) -> None:
+    def __init__(self, links: DeviceWatch) -> None:
         self._links = links
         self._wakeup: WakeupFd | None = None
 

@@ -25,7 +25,7 @@ from scanner.neutron.linuxbridge.l2population import L2Population
 from scanner.neutron.linuxbridge.qos import Policies, policy_id_of
 from scanner.neutron.pipeline.adapters import Adapter
 from scanner.neutron.pipeline.device import Batch, Device, Life, NotYetError, SomeFailedError
-from scanner.neutron.pipeline.links import LinkWatch
+from scanner.neutron.pipeline.watch import DeviceWatch
 
 LOG = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Steps:
         loop: Loop,
         adapter: Adapter,
         filters: Filters,
-        links: LinkWatch,
+        links: DeviceWatch,
         refilter: Callable[[set[str]], None],
         clock: Clock,
     ) -> None:

@@ -8,7 +8,7 @@ from scanner.core.link import Link
 from scanner.neutron.common.interfaces import BridgeManager, StockManager
 
 
-class Uplinks:
+class UplinkArrivals:
     """Not just any link: our own failed attempts make some, and containers make many."""
 
     def __init__(self, manager: StockManager, bridge_manager: BridgeManager | None) -> None:

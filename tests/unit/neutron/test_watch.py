@@ -4,7 +4,7 @@ import pytest
 
 from scanner.neutron import ScannerManagerMixin
 from scanner.neutron.pipeline.adapters import adapter_for
-from scanner.neutron.pipeline.links import LinkWatch
+from scanner.neutron.pipeline.watch import DeviceWatch
 from scanner.testing import FakeNamespace
 
 
@@ -28,7 +28,7 @@ def watch(links):
     manager = Manager()
     manager.scanner_netns = links
     loop = SimpleNamespace(mgr=manager)
-    watch = LinkWatch(loop, adapter_for(loop), pytest.fail)
+    watch = DeviceWatch(loop, adapter_for(loop), pytest.fail)
     watch.begin_scan()
     watch.end_scan(manager.get_devices_modified_timestamps(["tap0"]))
     with manager.device_scanner:

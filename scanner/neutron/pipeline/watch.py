@@ -15,7 +15,7 @@ from scanner.neutron.pipeline.adapters import Adapter
 LOG = logging.getLogger(__name__)
 
 
-class LinkWatch:
+class DeviceWatch:
     """The one consumer of the manager's scanner. Without a scanner it knows only the stamps.
 
     It says when to scan. What goes into the backlog is decided by the loop's

@@ -31,7 +31,7 @@ class _Life:
     is_over: bool = False
 
 
-class Links:
+class LinkHistory:
     def __init__(self, kernel: Kernel, netns: Netns | InMemory, clock: Clock) -> None:
         self.scanner = LoopScanner(None, "name", netns, also_report=["carrier"])
         self.put_back: set[str] = set()
