@@ -190,13 +190,10 @@ class Daemon:
     def _begin(self, devices: set[str]) -> None:
         loop = self._loop
         self._batches.begin(devices)
-        if loop._scanner_repairs is not None and self._upkeep is None:
+        if loop._scanner_looks_for_damage and self._upkeep is None:
             stock = cast(StockLoop, loop)
-            parts = self._backlog, self._batches, self.jobs, self._activity
-            self._upkeep = Upkeep(
-                stock, self._adapter.bridge_manager, *parts, self._sleeper.wake, self._clock
-            )
-            upkeep, wake, clock = self._upkeep, self._sleeper.wake, self._clock
+            wake, clock = self._sleeper.wake, self._clock
+            upkeep = self._upkeep = Upkeep(stock, self._batches, self._activity, wake, clock)
             checker = Checker(stock, upkeep.survey, self._batches, self._backlog, wake, clock)
             reporter = Reporter(
                 stock, self._backlog, self._batches, upkeep, checker, self.health, clock

@@ -32,9 +32,9 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
     scanner_cooldown = RetryPolicy.cooldown
     # Only `takeover` raises it: somebody else's RPC clients may expect the loop's thread.
     _scanner_max_rpcs = 0
-    # With False damage is only logged. With None, as for a manager that we do not know, it is
-    # not looked for.
-    _scanner_repairs: bool | None = None
+    # Only `takeover` sets these too: what a host should be is known only for the stock managers.
+    _scanner_looks_for_damage = False
+    _scanner_repairs = False  # or else damage is only named
     iter_num = 0  # Neutron has it only from 23 on
 
     @property
@@ -59,7 +59,7 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         from scanner.neutron import settings
 
         super().reset()
-        if self._scanner_repairs is not None:
+        if self._scanner_looks_for_damage:
             self._scanner_repairs = settings.read()["repair"]
             LOG.info("Repair is %s", "on" if self._scanner_repairs else "off")
 

@@ -1,39 +1,51 @@
 """Everything that this package changes in another project, or reads without a public way.
 
-It changes, for as long as the process lives:
+Each change has its reason: a fault that a test shows, or a row of docs/figures.md.
+
+To take over:
 
 - The classes of the stock loop and of its manager, in `takeover`. Neutron's `main()` names
   both outright, and they call `super(Name, self)`, so the names must stay as they are.
-- The loop's `_report_state` and the linuxbridge manager's `_set_tap_mtu`, by overriding them.
-  The first adds to the heartbeat, and the second leaves out a call that would change nothing.
 - The RPC endpoint's methods, which `sleeper` wraps to wake the loop and to tell it what came.
-  The sets that they fill are replaced on each read, so a set cannot signal. `forwarding` takes
-  out of a message the entries that the kernel has already.
-- `_delete_vif_mac_rules` of `arp_protect`, in `ebtables`, since it hangs Neutron 21.0.
-- `_process` of the firewall's conntrack manager, in `conntrack`, to sift what it queues.
-- `_apply` of the firewall's iptables manager, in `applies`, to see what it had to put right.
-- The firewall's `filter_defer_apply_off`, in `failures`, so that a failed update's cuts are not
-  lost. It then sets `_pre_defer_filtered_ports` and its like, and calls
-  `_remove_conntrack_entries_from_sg_updates`.
-- Its `_remove_chains_apply`, and in that call its tables' `remove_chain`, in `teardown`, for speed.
-- The QoS extension's `_process_update_policy`, to hear of a policy that we are pulling, and its
-  driver's `iptables_manager`, in `qos` and `marks`.
+  The sets that they fill are replaced on each read, so a set cannot signal.
+- The loop's `_report_state`, by overriding it, to add to the heartbeat.
 - In `launch`: `service` in the agent's module, to get at the loop before it starts; and
   `sys.argv[0]` and oslo.log's `_get_binary_name`, so that config files and the log file keep
   the stock agent's name. Without eventlet it also stops Neutron's privsep daemons, once.
+- A loop's `plugin_rpc`, while its own steps run, to learn what they fetch and report.
 
-For the length of one call it changes `ebtables` of `arp_protect`, to collect its commands. Other
-threads still get the real function meanwhile. While a loop's own steps run, it changes that loop's
-`plugin_rpc`, to learn what they fetch and report.
+For a fault:
 
-It does the work of the stock loop, and so writes to that loop's state:
+- `_delete_vif_mac_rules` of `arp_protect`, in `ebtables`: it hangs Neutron 21.0.
+- The pairs that `arp_protect` gets, in `linuxbridge.manager`: some spellings hang any release.
+- The manager's `add_fdb_ip_entry`: a refused IPv6 neighbour ends a whole message.
+- A message's forwarding entries, of which `forwarding` takes out those that the kernel has:
+  Neutron deletes and adds each, and frames are lost.
+- `_apply` of the firewall's iptables manager, in `applies`: it may close a hole that no look has
+  seen, whose connections would live on.
+- The firewall's `filter_defer_apply_off`, in `failures`: a failed update's cuts are lost. It then
+  sets `_pre_defer_filtered_ports` and its like, and calls
+  `_remove_conntrack_entries_from_sg_updates`.
+- The ipset manager's `ipset_sets`, which `writer` keeps free of duplicates: a repair would bring
+  back a member that has left.
+- The QoS extension's `_process_update_policy`, in `qos`: it ignores a policy that is being pulled.
+- The trunk driver's `_trunk_by_port_id`, through its `_tapi` and the registry's `_get_manager`, in
+  `trunks`: it binds subports that have moved away to this host.
+- A gone port's record in the firewall, whose addresses `filters` takes out before its removal:
+  they may be another port's by then.
 
-- The loop's `fullsync`, `iter_num` and `network_ports`, the last with `_clean_network_ports`.
-- The endpoint's `updated_devices`, and the security group agent's `devices_to_refilter`.
-- The ipset manager's `ipset_sets`, which `writer` keeps free of duplicates.
-- The trunk driver's `_trunk_by_port_id`, through its `_tapi` and the registry's `_get_manager`,
-  from which `trunks` drops the ports that are not on this host.
-- A gone port's record in the firewall, whose addresses `filters` takes out before its removal.
+For a figure:
+
+- `ebtables` of `arp_protect`, for the length of one call and on one thread, to collect its commands
+  into one transaction: the rows `burst` and `restart`.
+- `_process` of the firewall's conntrack manager, in `conntrack`: the row `revocation`.
+- The firewall's `_remove_chains_apply`, and in that call its tables' `remove_chain`, in `teardown`:
+  the row `full_host`.
+- The QoS driver's `iptables_manager`, in `marks`: the burst of 1,000 ports with limits.
+
+It does the work of the stock loop, and so writes the loop's `fullsync`, `iter_num` and
+`network_ports` (the last with `_clean_network_ports`), the endpoint's `updated_devices`, and the
+security group agent's `devices_to_refilter`.
 
 It calls or reads, in private:
 

@@ -37,6 +37,7 @@ def take_over(loop: Any) -> None:
     scope = {**_STOCK_MANAGERS[manager_name], "scanner_receive_buffer": options["receive_buffer"]}
     tuning = {f"scanner_{name}": options[name] for name in settings.RETRY_OPTIONS}
     tuning.update(_scanner_max_rpcs=options["max_rpcs"], _scanner_repairs=options["repair"])
+    tuning.update(_scanner_looks_for_damage=True)
     bases: tuple[type, ...] = ScannerManagerMixin, type(loop.mgr)
     if manager_name == "LinuxBridgeManager":
         bases = LinuxBridgeMixin, *bases

@@ -22,7 +22,6 @@ from scanner.neutron.host.repairs import Repairs
 from scanner.neutron.host.state import Difference
 from scanner.neutron.host.survey import Survey
 from scanner.neutron.host.warnings import Warnings
-from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
 from scanner.neutron.pipeline.uplinks import UplinkArrivals
 
@@ -36,20 +35,18 @@ class Upkeep:
     def __init__(
         self,
         loop: StockLoop,
-        bridge_manager: BridgeManager | None,
-        backlog: Backlog,
         batches: Batches,
-        ports_jobs: Jobs,
         activity: Activity,
         wake: Callable[[], None],
         clock: Clock,
     ) -> None:
-        steps, filters = batches.steps, batches.filters
+        steps, filters, backlog = batches.steps, batches.filters, batches.backlog
+        bridge_manager = batches.adapter.bridge_manager
         self.survey = survey = Survey(loop, bridge_manager, steps, filters, backlog, clock)
         policy = backlog.ledger.policy
 
         def is_repair_on() -> bool:
-            return bool(loop._scanner_repairs)
+            return loop._scanner_repairs
 
         self._looks = Looks(survey, steps, clock)
         # Without bridges, no difference has a remedy.
@@ -65,7 +62,7 @@ class Upkeep:
         self._uplinks = UplinkArrivals(loop.mgr, bridge_manager)
         self._filters = filters
         self._backlog = backlog
-        self._ports_jobs = ports_jobs
+        self._ports_jobs = batches.jobs
         self._activity = activity
         self._clock = clock
         self._rest_until = 0.0

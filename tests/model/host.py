@@ -143,6 +143,7 @@ def start_agent(kernel, server, clock, monkeypatch, is_ours=True):
     loop.sg_agent = SecurityGroupAgentRpc(None, server, defer_refresh_firewall=True)
     loop.rpc_callbacks = agent.LinuxBridgeRpcCallbacks(None, loop, loop.sg_agent)
     loop.ext_manager, loop._scanner_repairs = mock.Mock(names=list), True
+    loop._scanner_looks_for_damage = True
     loop.connection = mock.Mock(servers=[mock.Mock()])
     loop.agent_state["configurations"] = loop.mgr.get_agent_configurations()
     return loop

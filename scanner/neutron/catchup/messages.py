@@ -179,7 +179,10 @@ class CatchUp:
         self._release()
 
     def _release(self) -> None:
-        """Wiring sets a tap up and takes an uplink back, so it must wait for the operator."""
+        """Update the held devices, but not while that would undo something. [theirs stays]
+
+        Neutron's wiring sets a tap up, and takes an uplink back.
+        """
         self.held &= self._loop.mgr.get_all_devices()
         networks, host = self._survey.observe(self.held)
         held = {tap for network in networks for tap in left_alone(network, host)}

@@ -248,7 +248,8 @@ class Loop(Protocol):
     sg_agent: GroupAgent
     rpc_callbacks: Endpoint
     ext_manager: Extensions
-    _scanner_repairs: bool | None
+    _scanner_looks_for_damage: bool
+    _scanner_repairs: bool
 
     @property
     def mgr(self) -> Manager: ...

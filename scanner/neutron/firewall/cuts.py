@@ -3,6 +3,7 @@
 Going through the table can take seconds, and the rules may change meanwhile. So a review has two
 halves. The first runs beside the loop, and only finds suspects. The second judges those again and
 cuts them while the loop waits, so that no update can come between the verdict and the cut.
+[only if certain]
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 Neutron changes its memory, applies it, and then cuts for what the memory has lost. After a failure,
 a retry would find nothing lost. The memory is not rolled back: one of the tables may have taken the
 update, and the next update or repair would write the revoked rule back into it.
+[unknown is unsafe]
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Tells whether a connection's first packet would certainly be dropped if it came now. No I/O.
 
 The kernel does not remember by which ports of the bridge a connection came and went. So each way
-that it could have taken is tried, and it is forbidden only if none lets it through:
+that it could have taken is tried, and it is forbidden only if none lets it through.
+[only if certain]
 
 - It came from a port that may use its source address. Any address may come from an uplink, or from
   a port without filters.

@@ -1,4 +1,7 @@
-"""Follows the host's links, and remembers what `compare` must know of their past."""
+"""Follows the host's links, and remembers what `compare` must know of their past.
+
+[host first] An address or a route counts for as long as the agent runs, even once it is gone.
+"""
 
 from __future__ import annotations
 

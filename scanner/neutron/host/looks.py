@@ -89,7 +89,7 @@ class Looks:
                 self._survey.look(area)
             except BusyError:
                 self.look_later(area)
-            except Exception as error:
+            except Exception as error:  # [unknown is unsafe]
                 LOG.debug("Cannot check the %s", area, exc_info=True)
                 what = f"the {area} cannot be checked: {describe(error)}"
                 taps = list(self._steps.ports) if area in FIREWALL else []

@@ -6,8 +6,8 @@ import math
 
 from scanner.core.retry import Clock
 
-# Seconds. Whoever has made a change may not have finished, so a look waits until the area has been
-# quiet for a moment, but not for ever.
+# [wait for others] Whoever has made a change may not have finished, so a look waits until the area
+# has been quiet for a moment, but not for ever. In seconds.
 QUIET, LONGEST_SETTLE = 0.25, 0.6
 _REST_FACTOR = 50  # so that looks which find nothing take 2% of the loop's time at most
 

@@ -81,7 +81,8 @@ class Repairs:
         if area in IPTABLES:
             self._looks.look_at(SETS)  # a rule needs its set, and those send no notice
         elif difference and area == LINKS and difference.subject not in self._round:
-            self._looks.look_at(*FIREWALL, LINKS)  # no guest goes onto a bridge without its filters
+            # [as safe as before] No guest goes onto a bridge without its filters.
+            self._looks.look_at(*FIREWALL, LINKS)
             self._round = {each.subject for its_area, each in self._due() if its_area == LINKS}
         if due := next(self._due(), None):
             self._repair(*due)
@@ -127,7 +128,7 @@ class Repairs:
         return max(at, difference.not_before)
 
     def _repair(self, area: str, difference: Difference) -> None:
-        """It looks again before each action, as whoever did the damage may not have finished."""
+        """Do the actions of a remedy. [wait for others] It looks again before each."""
         left: Difference | None = difference
         done: list[Action] = []
         errors: list[str] = []

@@ -14,7 +14,8 @@ from scanner.neutron.host.compare.others import reachable
 from scanner.neutron.host.state import Found, Table
 
 _FEW_CHAINS = 10  # more take about as long to list as all do
-# Seconds. A script may pause for 2 between its flush and its `-X`, which would fail after a repair.
+# [wait for others] A script may pause for 2 s between its flush and its `-X`, which would fail
+# after a repair.
 _SCRIPTS_PAUSE = 2.4
 
 

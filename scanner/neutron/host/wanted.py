@@ -48,7 +48,7 @@ class Wanted:
         self._real_names: dict[str, str] = {}  # of the mappings' links, as of the last `networks`
 
     def networks(self, firewall: Firewall | None) -> list[Network]:
-        """Return those with a wired port, unless the server has taken that port back.
+        """Return those with a wired port, unless that was taken back. [the server's word]
 
         Where two segments of one share a bridge, it has that of the port that was fetched last.
         """

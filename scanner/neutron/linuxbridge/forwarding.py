@@ -2,6 +2,7 @@
 
 No message proves that an entry is stale: a table leaves out the ports that are in BUILD, and an
 operator may have added entries too. So this only remembers what the server has named.
+[the server's word] [only if certain]
 """
 
 from __future__ import annotations

@@ -84,8 +84,3 @@ class LinuxBridgeMixin(_Base):  # type: ignore[misc]
         link = self.device_scanner.links_now([tap_name]).get(tap_name)
         if link is None or link.up != admin_state_up:
             super().ensure_port_admin_state(tap_name, admin_state_up)
-
-    def _set_tap_mtu(self, tap_device_name: str, mtu: int) -> None:
-        link = self.device_scanner.links_now([tap_device_name]).get(tap_device_name)
-        if link is None or link.mtu != mtu:
-            super()._set_tap_mtu(tap_device_name, mtu)

@@ -49,10 +49,11 @@ class Batches:
         self.devices: Collection[str] = ()  # of the last scan
         self.running: collections.Counter[Step] = collections.Counter()  # batches, by step
         self.finished = 0  # batches
+        self.adapter = adapter
+        self.backlog = backlog
+        self.jobs = jobs
         self._loop = loop
-        self._backlog = backlog
         self._links = links
-        self._jobs = jobs
         self._clock = clock
         self._scan: Scan = {}
         self._has_foreign_steps = False
@@ -72,12 +73,12 @@ class Batches:
     def start_next(self, only_fetched: bool = False) -> bool:
         """Start one job, and tell whether there was one to start."""
         if self.filters.is_refresh_due():
-            self._backlog.add_group_change()
+            self.backlog.add_group_change()
         wanted = AFTER_FETCH if only_fetched else tuple(Step)
-        if taken := self._backlog.take(lambda k: self._size_of(k) if k.step in wanted else 0):
+        if taken := self.backlog.take(lambda k: self._size_of(k) if k.step in wanted else 0):
             step, batch = taken
             name = f"step {step.name} for [{listing(work.name for work in batch)}]"
-            self._jobs.start(name, self._run(step, batch), step.row.needs is Needs.FIREWALL)
+            self.jobs.start(name, self._run(step, batch), step.row.needs is Needs.FIREWALL)
         return bool(taken)
 
     def _size_of(self, kind: Kind) -> int:
@@ -95,7 +96,7 @@ class Batches:
     def _is_free(self, needs: Needs) -> bool:
         if needs is Needs.FIREWALL:
             return self.filters.is_free()
-        return needs is Needs.NOTHING or self._jobs.has_room()
+        return needs is Needs.NOTHING or self.jobs.has_room()
 
     def _is_foreign(self, step: Step, is_gone: bool) -> bool:
         return self._has_foreign_steps and (step is Step.FETCH or (step is Step.DOWN and is_gone))
@@ -109,7 +110,7 @@ class Batches:
                 yield from self._take(step, batch)
         except NotYetError as wait:
             for work in batch:
-                self._backlog.postpone(work, self._clock() + wait.seconds)
+                self.backlog.postpone(work, self._clock() + wait.seconds)
         except SomeFailedError as error:
             self.faults.settle_named(batch, error.causes)
         except Exception as error:
@@ -117,8 +118,8 @@ class Batches:
                 yield from self.faults.settle(batch, error)
         else:
             for work in batch:
-                self._backlog.done(work)
-            is_one_through = any(work.name not in self._backlog for work in batch)
+                self.backlog.done(work)
+            is_one_through = any(work.name not in self.backlog for work in batch)
             if self.faults.outages and is_one_through and step is not Step.REFRESH:
                 self.faults.outages = 0
                 self._loop.fullsync = True  # the outage may have swallowed updates
@@ -127,7 +128,7 @@ class Batches:
             self.finished += 1
             for work in batch:
                 if work.running is step:  # the handling of its failure has failed too
-                    self._backlog.postpone(work, self._clock() + 1)
+                    self.backlog.postpone(work, self._clock() + 1)
 
     def _take(self, step: Step, batch: list[Work]) -> Job:
         if self._is_foreign(step, batch[0].life is Life.GONE):
@@ -137,9 +138,9 @@ class Batches:
         for work in batch:
             if step is Step.FETCH and not work.has_link_changed:
                 needed = (s for s in Step if (asks := s.row.after_fetch) and asks(self.steps, work))
-                self._backlog.follow_with(work, needed)
+                self.backlog.follow_with(work, needed)
             elif step is Step.REPORT:
-                self._backlog.end_round(work)
+                self.backlog.end_round(work)
 
     def _call_foreign_steps(self, batch: list[Work]) -> None:
         devices = {work.name for work in batch}
@@ -148,14 +149,14 @@ class Batches:
                 self.steps.ports.pop(device, None)
             foreign.process(self._loop, self._scan, removed=devices)
             for work in batch:
-                self._backlog.done(work, Step.UNFILTER)
+                self.backlog.done(work, Step.UNFILTER)
         else:
             new = {work.name for work in batch if work.life.is_new}
             seen = foreign.process(self._loop, self._scan, added=new, updated=devices - new)
             self.steps.note_foreign_set_up(seen.fetched, seen.reports)
 
     def _refilter(self, devices: set[str]) -> None:
-        self._backlog.add_updates(devices.intersection(self.devices), [Step.FILTER])
+        self.backlog.add_updates(devices.intersection(self.devices), [Step.FILTER])
 
     def _without_going(self, batch: list[Work]) -> list[Work]:
         """Put off the devices that seem to be going, until a scan can tell."""
@@ -163,7 +164,7 @@ class Batches:
         rest = []
         for work in batch:
             if work.name in going or work.has_link_changed:
-                self._backlog.postpone(work, self._clock() + DELETE_GRACE)
+                self.backlog.postpone(work, self._clock() + DELETE_GRACE)
             else:
                 rest.append(work)
         return rest

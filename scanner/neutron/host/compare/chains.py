@@ -63,7 +63,7 @@ def _in_chain(chain: str, neutrons: Table, table: SavedTable, guests: Guests) ->
             place = places[key_of(rule)]
         elif _only_drops_or_logs(rule, table, neutrons.prefixes):
             kept.setdefault(place, []).append(rule)
-        elif Fate.DROPPED in any_traffic.fate(rule):
+        elif Fate.DROPPED in any_traffic.fate(rule):  # [blocks hold]
             kept.setdefault(place, []).append(rule)
             yield Fault(chain, f'has "{rule}"', _affected(chain, [], [rule], neutrons, guests), ())
         else:
@@ -88,7 +88,7 @@ def _in_chain(chain: str, neutrons: Table, table: SavedTable, guests: Guests) ->
 def _affected(
     chain: str, missing: Sequence[str], foreign: Sequence[str], wanted: Table, guests: Guests
 ) -> list[str]:
-    """Return the chain's own tap. In a chain for all taps, unknown counts as all of them."""
+    """Return the chain's own tap. In a chain that all share, [unknown is unsafe]."""
     if chain in wanted.owners:
         return [wanted.owners[chain]]
     # Neutron's rules for one tap name it. Another's rule for one tap opens those that it reaches.

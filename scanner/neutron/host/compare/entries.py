@@ -51,7 +51,7 @@ def in_entries(
 
 
 def of_local_ports(ports: Iterable[Details], found: Set[Entry]) -> set[Entry]:
-    """Return the entries that lead away from `ports`, which are ACTIVE on this host."""
+    """Return the entries that lead away from `ports`, which are ACTIVE here. [only if certain]"""
     only_here = [port for port in ports if port["device_owner"] not in _ON_MANY_HOSTS]
     macs = {port["mac_address"].lower() for port in only_here}
     addresses = {fixed["ip_address"] for port in only_here for fixed in port["fixed_ips"]}

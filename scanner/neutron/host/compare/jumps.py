@@ -79,7 +79,7 @@ def _choose_place(chain: _Chain, jumps: Jumps, guard: _Guard | None) -> int:
     if not guard:
         return present[0] if present else 0
     lowest = present[0] if present else _place_for_lost(chain, jumps, guard)
-    for skip in _skipping(chain, guard, lowest):
+    for skip in _skipping(chain, guard, lowest):  # [blocks hold]
         overtaken = [chain.rules[place] for place in chain.foreign if skip <= place < lowest]
         blocks = guard.to_accepted
         if not (blocks and Fate.DROPPED in blocks.fate_in(chain.name, *overtaken)):

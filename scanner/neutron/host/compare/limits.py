@@ -19,6 +19,6 @@ def in_limits(tap: str, hooks: Iterable[str], found: Mapping[str, str]) -> Itera
     subject = f"the limits of {tap}"
     if remedy := [Action(Verb.SET_LIMIT, tap, hook) for hook in wrong if hook not in found]:
         yield Difference(subject, f"{tap} has lost its bandwidth limit", [tap], remedy)
-    elif wrong:  # 2
+    elif wrong:  # [theirs stays]
         what = f"{tap} has a {found[wrong[0]]} qdisc in place of its bandwidth limit"
         yield Difference(subject, what, [tap], (), "the limit is back once that is deleted")

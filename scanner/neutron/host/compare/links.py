@@ -55,11 +55,12 @@ class _Network:
         self.orphans = [tap for tap in self.taps if tap in self.lost]
         # On a tenant's network only a guest sends router advertisements.
         self.least_use = Use.LEARNT if network.kind in ("flat", "vlan") else Use.CONFIGURED
-        self.is_our_bridge = not network.is_mapped and not self._is_hosts(self.name)  # 1, 2
+        # [host first] A bridge that has ever had an address of the host may get it back.
+        self.is_our_bridge = not network.is_mapped and not self._is_hosts(self.name)
 
     def differences(self) -> Iterator[Difference]:
         yield from self._in_taps()
-        if not self.wanted.has_segment:  # 4
+        if not self.wanted.has_segment:  # [the server's word]
             what = "a newer network has its segment, so the server has probably deleted this one"
             yield Difference(f"the network of {self.name}", what, self.taps, (), "delete its taps")
             return
@@ -84,7 +85,7 @@ class _Network:
         return self.host.names.get(link.master or 0)
 
     def _in_taps(self) -> Iterator[Difference]:
-        """2: so that an operator can isolate a VM by hand."""
+        """Name the taps that are down or off their bridge. [theirs stays] It may be meant."""
         for tap in self.taps:
             link = self.host.links[tap]
             if not self.wanted.taps[tap] or (tap in self.lost and link.up):
@@ -113,7 +114,7 @@ class _Network:
         return None
 
     def _in_parent(self) -> Difference | None:
-        """2: these are only named."""
+        """Name a physical link that is gone or down. [theirs stays]"""
         wanted, name, links = self.wanted, self.wanted.parent, self.host.links
         if wanted.is_mapped and (bridge := self.host.bridges.get(self.name)):
             ports = [links[port] for port in sorted(bridge.other_ports)]
@@ -134,12 +135,12 @@ class _Network:
 
     def _why_uplink_is_theirs(self) -> str | None:
         name = self.wanted.uplink or ""
-        master = self.host.last_masters.get(name, self.name)
+        master = self.host.last_masters.get(name, self.name)  # [theirs stays]
         if master != self.name and (self._is_hosts(master) or not master.startswith(BRIDGE_PREFIX)):
-            return f"{'is' if self.uplink and self.uplink.master else 'was'} on {master}"  # 2
-        # Neutron moves the addresses of a flat or VLAN uplink to its bridge.
+            return f"{'is' if self.uplink and self.uplink.master else 'was'} on {master}"
+        # [host first] Neutron moves the addresses of a flat or VLAN uplink to its bridge.
         if self._is_hosts(name) or (self._is_hosts(self.name) and self.wanted.kind != "vxlan"):
-            return "carries the host's own traffic"  # 1
+            return "carries the host's own traffic"
         return None
 
     def _in_uplinks_owner(self) -> Difference | None:
@@ -152,7 +153,7 @@ class _Network:
                 return None  # it is named as the parent
             what = f"{name} {why}, so it is not put back on {self.name}"
             return Difference(subject, what, self.taps, (), _BY_NEUTRON)
-        # 1: an address does not work on a bridge's port, and without us it would be on none.
+        # [host first] An address does not work on a bridge's port, and we made this link one.
         addresses = self.host.addresses
         has_moved = name in addresses and self.name not in addresses
         if name in self.host.put_back and (has_moved or not self._is_hosts(self.name)):
@@ -178,10 +179,10 @@ class _Network:
         return Difference(subject, what, self.wanted.filtered, (), advice, is_hole=True)
 
     def _filtering(self, bridge: Bridge) -> list[Action]:
-        """The host's own switch is the operator's, so only the bridge's is set."""
-        # 2: on a host that never filtered, running connections would stall, and it may be meant.
+        """Return the action that has iptables see a bridge. The host's own switch is left alone."""
+        # [theirs stays] On a host that has never filtered, running connections would stall.
         off = (self.wanted.programs - bridge.programs) & self.host.programs_ever
-        # 1: the host's own traffic would meet iptables for the first time.
+        # [host first] The host's own traffic would meet iptables for the first time.
         if not self.is_our_bridge:
             off &= bridge.programs_ever
         if off and self.host.can_filter_bridges:
@@ -189,6 +190,7 @@ class _Network:
         return []
 
     def _in_wiring(self) -> Difference | None:
+        """A new bridge is made, hidden and filtered first. Each of those is a remedy of its own."""
         faults, remedy = self._wiring_faults()
         if not faults:
             return None
@@ -196,7 +198,7 @@ class _Network:
         if not self.is_our_bridge and not (self.bridge and self.bridge.up):
             why = "is in bridge_mappings" if self.wanted.is_mapped else "had an address of the host"
             remedy, advice = [], f"it {why}, so it is yours to bring back"
-        elif self.is_open:  # 3
+        elif self.is_open:  # [as safe as before]
             remedy, advice = [], "that waits until its ports' filters are whole"
         elif self.bridge is None:
             remedy = [Action(Verb.MAKE_BRIDGE, self.name)]
@@ -215,7 +217,7 @@ class _Network:
         if not (self.bridge and self.bridge.up):
             faults.append(f"{self.name} is {'down' if self.bridge else 'gone'}")
             remedy.append(Action(Verb.SET_UP, self.name))
-        # 2: a physical link that is down may be half way through a restart of the network.
+        # [theirs stays] A physical link that is down may be half way through a network restart.
         can_wire = self.parent and (self.parent.up or wanted.kind != "flat")
         if wanted.uplink and self.parent and can_wire and not self._why_uplink_is_theirs():
             if uplink is None:
@@ -235,13 +237,16 @@ class _Network:
         return faults, remedy
 
     def _wanted_hiding(self) -> Set[str]:
-        """Neutron may have to move an IPv6 address to a flat network's bridge."""
+        """Return the settings that a new bridge must have before a guest goes onto it.
+
+        A flat network's gets only the old one's, as Neutron may move an IPv6 address to it.
+        """
         if self.is_our_bridge and self.wanted.kind != "flat":
             return HIDING.keys()
         return {setting for old in self.lost.values() for setting in old.hidden}
 
     def _why_unsafe(self, new: Bridge) -> str | None:
-        """3"""
+        """Say why the new bridge is less safe than the lost one, if it is. [as safe as before]"""
         for old in self.lost.values():
             if new.use >= self.least_use > old.use:
                 return "it has an address of the host, and the old one had none"
@@ -285,7 +290,8 @@ class _Network:
             return None
         mtu = min(wanted.mtu, self._largest_mtu()) if self.parent else wanted.mtu
         wrong = []
-        may_lower = all(self.host.links[tap].mtu <= wanted.mtu for tap in self.taps)  # 2
+        # [theirs stays] A guest may be using a larger MTU that someone has given its path.
+        may_lower = all(self.host.links[tap].mtu <= wanted.mtu for tap in self.taps)
         if uplink and self.parent and wanted.kind != "flat" and not self._why_uplink_is_theirs():
             # A VLAN device starts with its parent's MTU, and one that is too large does no harm.
             is_too_large = wanted.kind != "vlan" and uplink.mtu > mtu and may_lower
@@ -297,9 +303,10 @@ class _Network:
             what = "; ".join(f"{link.name} has MTU {link.mtu} and not {mtu}" for link in wrong)
             remedy = [Action(Verb.SET_MTU, link.name, mtu) for link in wrong]
             if bridge in wrong and bridge and bridge.mtu < _LEAST_IPV6_MTU <= mtu:
-                remedy.append(Action(Verb.HIDE_HOST, self.name, ("disable_ipv6",)))  # it forgets
+                # Below that MTU the kernel drops `disable_ipv6`, so set it again.
+                remedy.append(Action(Verb.HIDE_HOST, self.name, ("disable_ipv6",)))
             return Difference(subject, what, self.taps, remedy)
-        if self.parent and mtu < wanted.mtu:  # 2
+        if self.parent and mtu < wanted.mtu:
             name, needed = self.parent.name, self.parent.mtu + wanted.mtu - mtu
             what = f"the uplink {name} has MTU {self.parent.mtu}, and this network needs {needed}"
             advice = f"raise it, or lower the network's MTU from {wanted.mtu} to {mtu}"

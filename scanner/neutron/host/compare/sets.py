@@ -17,7 +17,7 @@ def in_sets(
     found: Mapping[str, Mapping[str, bool]],
     users: Mapping[str, Collection[str]],
 ) -> Iterator[Difference]:
-    """`found` tells of each member whether it matches: "nomatch" is an operator's block (2)."""
+    """`found` tells whether each member matches. [blocks hold] One with "nomatch" stays."""
     if gone := wanted.keys() - found.keys():  # together, as all of iptables waits for them
         changes = tuple((name, True, tuple(sorted(wanted[name])), ()) for name in sorted(gone))
         taps = {tap for name in gone for tap in users[name]}

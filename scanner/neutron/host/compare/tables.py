@@ -22,7 +22,7 @@ def in_tables(
     """All that can be repaired is one difference, with the program's name as its subject."""
     repairable: dict[str, list[Fault]] = {}
     for name, table in wanted.items():
-        if name in found.unreadable:
+        if name in found.unreadable:  # [unknown is unsafe]
             what = f"the {name} table of {program} cannot be read: {found.unreadable[name]}"
             advice = "it is neither checked nor repaired until it can"
             yield Difference(f"{program} {name}", what, guests.all_taps, (), advice, is_hole=True)
