@@ -43,8 +43,11 @@ def test_each_rule_has_its_words_and_the_kernels_rules(firewall, has_ipsets):
         program = "iptables" if each["ethertype"] == "IPv4" else "ip6tables"
         lines = run(f"{program} -S {told['chains'][each['direction']]}").splitlines()[1:]
         found = [spelling.options(line.split(" ", 2)[2]) for line in lines]
-        assert len(each["iptables"]) == (2 if "far" in each["text"] and not has_ipsets else 1)
-        assert all(spelling.options(spelt) in found for spelt in each["iptables"])
+        if "address group" not in each["text"]:  # Neutron 20 makes no rule for each of those
+            assert len(each["iptables"]) == (2 if "far" in each["text"] and not has_ipsets else 1)
+        assert each["iptables"] and all(
+            spelling.options(spelt) in found for spelt in each["iptables"]
+        )
 
 
 def test_a_port_that_is_not_known_yet_has_no_rules():

@@ -5,6 +5,7 @@ It runs on the socket's own thread, so it takes no lock, logs nothing, and copie
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -73,17 +74,19 @@ def _rules(firewall: Firewall, record: Record) -> Iterator[dict[str, Any]]:
             "direction": rule["direction"],
             "ethertype": rule["ethertype"],
             "text": in_words(rule),
-            "iptables": _as_iptables(firewall, rule),
+            "iptables": _as_iptables(firewall, record, rule),
         }
 
 
-def _as_iptables(firewall: Firewall, rule: Rule) -> list[str]:
+def _as_iptables(firewall: Firewall, record: Record, rule: Rule) -> list[str]:
     """Have Neutron spell the rule. Without ipsets it makes one for each member of a group."""
     ipv4, ipv6 = firewall._split_sgr_by_ethertype([dict(rule)])  # it changes what it is given
     rules = [*ipv4, *ipv6]
     if (remote := remote_of(rule)) and not firewall.enable_ipset:
         members = list(firewall.sg_members.get(remote, {}).get(rule["ethertype"], ()))
-        field = _PREFIX_FIELDS[rule["direction"]]
-        rules = [{**each, field: address} for each in rules for address, _ in members]
+        view = copy.copy(firewall)  # a look into its own members would add to them
+        view.sg_members = {remote: {rule["ethertype"]: members}}
+        expand = view._expand_sg_rule_with_remote_ips
+        rules = [one for each in rules for one in expand(each, record, rule["direction"])]
     spelt = map(firewall._convert_sg_rule_to_iptables_args, rules)
     return [" ".join(words) for words in spelt if words]
