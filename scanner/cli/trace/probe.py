@@ -60,7 +60,10 @@ _TYPES = {
 
 
 def tables(name: str, port: Port, others: Collection[int], seconds: int, is_owned: bool) -> str:
-    """`others` are the ifindexes of the bridge's other ports, and `seconds` is the lease."""
+    """`others` are the ifindexes of the bridge's other ports, and `seconds` is the lease.
+
+    The lease's set has `typeof`: if nft 1.1 wrote a plain `type`, an older nft would crash on it.
+    """
     if not _TAP.fullmatch(port.tap):
         raise ScannerError(f'cannot trace a link with the name "{printable(port.tap)}"')
     flags = "flags owner" if is_owned else ""
@@ -68,7 +71,7 @@ def tables(name: str, port: Port, others: Collection[int], seconds: int, is_owne
     return f"""
     table bridge {name} {{
         {flags}
-        set {LEASE} {{ type mark; flags timeout; elements = {{ 0 timeout {seconds}s }}; }}
+        set {LEASE} {{ typeof meta mark; flags timeout; elements = {{ 0 timeout {seconds}s }}; }}
         counter {TRACED} {{ }}
         counter {SKIPPED} {{ }}
         counter {MISSED} {{ }}
@@ -148,6 +151,8 @@ def _way(way: str, multicasts: int, is_owned: bool) -> str:
         }}
         chain way_{way} {{
             {"" if is_owned else has_expired}
+            meta protocol ip {_skip_if_busy(way, "ports4")}
+            meta protocol ip6 {_skip_if_busy(way, "ports6")}
             meta protocol ip goto {way}_4
             meta protocol ip6 goto {way}_6
             meta protocol arp arp daddr ip >= 0.0.0.0 goto {way}_arp
@@ -157,11 +162,7 @@ def _way(way: str, multicasts: int, is_owned: bool) -> str:
 
 
 def _kind(way: str, kind: str, multicasts: int) -> str:
-    """A set gains an element only within a limit, so no flood can fill it.
-
-    A flow's element holds its limit, and matches once that is exceeded. So a busy flow's packet
-    costs one look-up. Before Linux 5.7 it always matches, and a flow is sampled as it expires.
-    """
+    """A set gains an element only within a limit, so no flood can fill it."""
     name, (peers, more) = f"{way}_{kind}", _KINDS[kind]
     flow, types = f"{peers} . {more}", f"{_TYPES[peers]} . {_TYPES[more]}"
     kept = "flags dynamic, timeout; timeout 5s; size 4096;"
@@ -186,13 +187,22 @@ def _kind(way: str, kind: str, multicasts: int) -> str:
             goto miss
         }}
         chain {name} {{
-            {flow} @{name}_flows goto skip
+            {"" if kind.startswith("ports") else _skip_if_busy(way, kind)}
             {flow} != @{name}_flows goto {name}_new
             {f"{too_many_copies} goto skip" if is_copied else ""}
             limit rate over {_ALL} goto skip
             goto picked_{way}
         }}
     """
+
+
+def _skip_if_busy(way: str, kind: str) -> str:
+    """A flow's element holds its limit, and matches once that is exceeded.
+
+    So a busy flow's packet costs one look-up, which for TCP and UDP comes before all else. Before
+    Linux 5.7 the element always matches, and a flow is sampled each time that it has expired.
+    """
+    return f"{' . '.join(_KINDS[kind])} @{way}_{kind}_flows counter name {SKIPPED} return"
 
 
 def _one_of(values: Iterable[object]) -> str:
