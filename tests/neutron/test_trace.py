@@ -518,11 +518,15 @@ def test_a_flow_is_shown_at_once_and_nothing_is_left_after_any_end(net, end):
     assert ("VERDICT" in rest and process.returncode == 0) == (end != signal.SIGKILL)
 
 
-def test_where_a_table_cannot_have_an_owner_what_is_left_expires(net, monkeypatch):
+@pytest.fixture
+def no_owner(monkeypatch):
     write = probe.tables
     monkeypatch.setattr(
         probe, "tables", lambda *args, **how: write(*args, **how).replace("owner", "unknown")
     )
+
+
+def test_where_a_table_cannot_have_an_owner_what_is_left_expires(net, no_owner, monkeypatch):
     monkeypatch.setattr(tracer, "_SPARE_LEASE", 0)
     with tracer.Tracer(net.port(), 60, net.port) as running:
         killed = tracer.Tracer(net.port(), 1, net.port)
@@ -612,3 +616,16 @@ def test_macvtap_and_a_tap_that_is_not_here(net, watch):
     assert "no filters to trace" in report["notes"][0] and not report["flows"]
     with pytest.raises(ScannerError, match="no link tapgone"):
         watch(port=net.port()._replace(tap="tapgone"))
+
+
+def test_without_the_privilege_it_says_so(net):
+    words = ["setpriv", "--bounding-set=-net_admin", sys.executable, "-c", TRACE]
+    done = subprocess.run([*words, json.dumps(net.port())], capture_output=True, text=True)
+
+    assert "trace needs root, with CAP_NET_ADMIN" in done.stderr and not tables()
+
+
+def test_a_reload_of_the_firewall_that_takes_the_traces_table_is_told(net, watch, no_owner):
+    report = watch(lambda: run("nft flush ruleset"))
+
+    assert "deleted the trace's table" in report["notes"][-1] and not report["advice"]

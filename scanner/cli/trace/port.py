@@ -39,7 +39,11 @@ class Port(NamedTuple):
         return found
 
     def has(self, address: str) -> bool:
-        return any(ipaddress.ip_address(address) in network for network in self.networks())
+        try:
+            wanted = ipaddress.ip_address(address)
+        except ValueError:  # a packet that is cut short has only its MACs
+            return False
+        return any(wanted in network for network in self.networks())
 
     def role_of(self, chain: str) -> tuple[str, str] | None:
         """If `chain` is any port's, return its role and the start of that port's id."""
