@@ -229,3 +229,35 @@ def test_a_departed_member_goes_within_seconds_of_the_end_of_ipsets_failures(clo
     cloud.run(6)
 
     assert member.address not in cloud.kernel.netfilter.sets["NIPv4web"]
+
+
+def test_a_group_that_came_and_went_during_failed_updates_has_its_connections_cut(cloud, vms):
+    cloud.kernel.fails["iptables"] = 10**6
+    for groups in (["web", "db"], ["web"]):
+        cloud.server.update(vms[0], groups=groups)
+        cloud.run(5)
+    cloud.kernel.fails.clear()
+    cloud.run(5)
+
+    assert (vms[0].address, None, None) in cloud.kernel.cuts
+
+
+def test_iptables_failing_at_the_start_parks_no_port(cloud, ports):
+    cloud.restart()
+    cloud.kernel.fails["iptables"] = 10**6
+    cloud.run(60)
+    assert not cloud.heartbeat()["parked_devices"]
+
+    cloud.kernel.fails.clear()
+    cloud.run(10)
+    cloud.assert_all_is_right()
+
+
+def test_a_revoked_rule_is_taken_out_by_a_repair_if_only_neutrons_updates_fail(cloud, vms):
+    cloud.run(30)
+    cloud.kernel.apply = None
+    cloud.kernel.netfilter.read = lambda: ({}, False)  # or trying the rules would cause a look
+    cloud.server.set_rules("web", [HTTP])
+    cloud.run(15)
+
+    assert not cloud.allows(vms[0], 22)

@@ -1,4 +1,4 @@
-"""Has Neutron cut the connections of a revoked rule though the first update for it fails.
+"""Makes Neutron cut a revoked rule's connections later, if the update that revokes it fails.
 
 Neutron changes its memory, applies it, and then cuts for what the memory has lost. After a failure,
 a retry would find nothing lost. The memory is not rolled back: one of the tables may have taken the
@@ -7,6 +7,8 @@ update, and the next update or repair would write the revoked rule back into it.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from scanner.neutron.common.interfaces import Firewall, Members, Record, Rule
 
@@ -40,8 +42,15 @@ class FailedUpdates:
         for group, rules in firewall.pre_sg_rules.items():
             known = self._rules.setdefault(group, [])
             known += [rule for rule in rules if rule not in known]
-        self._members = {**firewall.pre_sg_members, **self._members}
-        self._ports = {**firewall._pre_defer_filtered_ports, **self._ports}
+        for group, families in firewall.pre_sg_members.items():
+            members = self._members.get(group, {})
+            self._members[group] = {
+                version: {*map(tuple, families.get(version, ())), *members.get(version, ())}
+                for version in {*families, *members}
+            }
+        for device, port in firewall._pre_defer_filtered_ports.items():
+            groups = {*_groups_of(port), *_groups_of(self._ports.get(device, {}))}
+            self._ports[device] = {**port, "security_groups": groups}
 
     def _cut_for_the_old_state(self) -> None:
         firewall = self._firewall
@@ -53,3 +62,7 @@ class FailedUpdates:
         if not firewall.enable_ipset:  # an ipset's lost members are cut for as it changes
             firewall.security_group_updated("sg_member", firewall.pre_sg_members)
         firewall._remove_conntrack_entries_from_sg_updates()
+
+
+def _groups_of(port: Record) -> Iterable[str]:
+    return port.get("security_groups") or ()

@@ -14,7 +14,7 @@ from scanner.neutron.pipeline.steps import Steps
 LOG = logging.getLogger(__name__)
 
 # All in seconds.
-_PERIOD = 13.0  # damage that sends no notice lasts for 15, as a full host takes 2 to restore
+_PERIOD = 13.0  # with 2 for a full host's repair, damage that sends no notice lasts for 15
 _PERIODS = {ENTRIES: 2 * _PERIOD, LIMITS: 4 * _PERIOD}  # their damage opens nothing
 # A hole may come during a rest, so that of the tables is short, and on a small host next to none.
 _TABLES_REST_PER_PORT, _TABLES_LONGEST_REST = 0.01, 1.5
@@ -103,7 +103,8 @@ class Looks:
         if tables and pace.is_poll_due and not tables.is_whole():
             tables.invalidate()
         is_for_change = pace.begin_look()
-        if tables and tables.is_whole() and not (is_for_change or self._survey.found[area]):
+        may_differ = is_for_change or self._survey.found[area] or self._survey.is_firewall_behind
+        if tables and tables.is_whole() and not may_differ:
             return  # the kernel would have told us of a change
         self.look_at(area)
         if tables:

@@ -80,6 +80,11 @@ class Survey:
         if bridge_manager:
             self._listen()
 
+    @property
+    def is_firewall_behind(self) -> bool:
+        """Tell whether Neutron wants rules that it has failed to write."""
+        return not self._filters.is_in_force
+
     def filenos(self) -> list[int]:
         return [*self.links.filenos(), *([self._notices.fileno()] if self._notices else [])]
 
@@ -101,7 +106,7 @@ class Survey:
     def look(self, area: str) -> None:
         were_open = self._taps_with_holes([area])
         self.found[area] = self._compare(area, None)
-        # Their bridges' repairs have waited for that.
+        # If a hole has closed, look at the links again: their repairs have waited for that.
         self.links.has_changed |= area in FIREWALL and not were_open <= self._taps_with_holes(
             [area]
         )

@@ -14,6 +14,7 @@ from scanner.neutron.common.jobs import Call, Job, ServerError
 from scanner.neutron.firewall.filters import Filters
 from scanner.neutron.pipeline.backlog import LONGEST_OPEN_WAIT, Backlog
 from scanner.neutron.pipeline.steps import StepError, Steps
+from scanner.neutron.pipeline.table import Step
 from scanner.neutron.pipeline.work import Work
 
 LOG = logging.getLogger(__name__)
@@ -46,7 +47,10 @@ class Faults:
         """End the running step of `batch`, which has failed."""
         devices = [work.name for work in batch]
         are_parked = self._backlog.ledger.parked().keys() >= set(devices)
-        if not are_parked and (yield from self._is_outage()):
+        # At the start each update has all running ports, so taking a batch in halves tells nothing.
+        is_first_update = self._filters.is_starting and batch[0].running is Step.FILTER
+        fails_for_all = is_first_update and not _is_from_server(error)
+        if fails_for_all or (not are_parked and (yield from self._is_outage())):
             LOG.warning("Cannot process [%s]", listing(devices), exc_info=error)
             self._backlog.pause(batch, self.note_outage())
         elif len(batch) > 1:
@@ -91,7 +95,8 @@ class Faults:
             yield Call("checking the server", partial(ask, loop.context, devices))
             yield from self._steps.ask_for_details(devices)
             if not self._filters.is_starting:
-                self._filters.remove(set(devices))  # setting them would add rules
+                # To remove an unknown device, Neutron applies all of its memory and adds nothing.
+                self._filters.remove(set(devices))
                 loop.mgr.delete_arp_spoofing_protection(set(devices))
         except Exception as error:
             LOG.warning("The server or the firewall fails for any device: %s", describe(error))
