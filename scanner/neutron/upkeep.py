@@ -112,7 +112,7 @@ class Upkeep:
             self._looks.check()
             self.repairs.check()
             self._warnings.check(self.repairs.is_on)
-            self._filters.review(self.survey.take_reclosed(), was_open=True)
+            self._filters.queue_review(self.survey.take_reclosed(), was_open=True)
             if not self.repairs.is_one_due():  # a hole is closed before its connections are cut
                 self._cuts.check(self.jobs)
             self._looks.hear()  # a look takes in link changes, and then they do not wake the loop

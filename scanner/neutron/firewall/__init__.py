@@ -7,9 +7,10 @@ Neutron's firewall decides every rule. An update reads from top to bottom:
 2. `writer` hands that to Neutron's firewall, which changes its memory (sped up by `teardown`) and
    then runs `iptables-restore` and `ip6tables-restore`.
 3. If that fails, `refusals` looks for a rule that iptables refuses. If there is one, it is left
-   out, and the update is made once more. Otherwise the error goes up to `pipeline.faults`, which
-   has the step retried. Either way Neutron's memory stays as the server said, and `failures` keeps
-   the cuts that are owed until an update works.
+   out, and the update is made once more. Otherwise the update's ports take the step FILTER again,
+   every 2 s at the least, until one works (`pipeline.faults`). Neutron's memory stays as the server
+   said, so a repair (`host.repairs`) may write the new rules meanwhile, and never the old ones.
+   `failures` keeps the cuts that are owed until one of Neutron's own updates works.
 4. Neutron cuts the connections of what was revoked, and `conntrack` leaves out those of its
    commands that match nothing.
 5. `cuts` follows up what Neutron cannot know of: address pairs, ranges, holes (which `applies` may

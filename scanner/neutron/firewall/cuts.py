@@ -74,7 +74,7 @@ class Cuts:
 
     def _attempt(self, firewall: Firewall) -> Job:
         if self._may_cut():
-            self._filters.review(self._put_off)
+            self._filters.queue_review(self._put_off)
             self._put_off = set()
         owed, self._filters.to_review = self._filters.to_review, {}
         self._is_running = True
@@ -85,7 +85,7 @@ class Cuts:
                 LOG.warning("Cannot cut the connections that no rule allows: %s", describe(error))
             self._ledger.fail(_KEY, describe(error))
             for tap, was_open in owed.items():
-                self._filters.review([tap], was_open)
+                self._filters.queue_review([tap], was_open)
         else:
             self._ledger.forget(_KEY)
         finally:
@@ -112,12 +112,12 @@ class Cuts:
     def _cut(self, firewall: Firewall, taps: set[str], certain: list[Suspect]) -> list[Suspect]:
         """Return those that are in doubt by now."""
         if not self._filters.is_in_force:  # an update has failed meanwhile
-            self._filters.review(taps)
+            self._filters.queue_review(taps)
             return []
         scene = scene_for(taps, firewall, self._look())
         count, left = root.call(review.cut, scene, [suspect.key for suspect in certain])
         if count:
             LOG.warning("Cut %d connections that no rule allows", count)
         if len(certain) == review.MOST_CERTAIN:
-            self._filters.review(taps)
+            self._filters.queue_review(taps)
         return [Suspect(*each) for each in left]

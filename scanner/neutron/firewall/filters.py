@@ -61,7 +61,7 @@ class Filters:
         self._clock = clock
         self._writer: FirewallWriter | None = None  # without one, Neutron's agent does it all
         self._failures: FailedUpdates | None = None
-        self._held: set[str] = set()  # the devices that lack a refused rule, as of their `set_up`
+        self._lacking_a_rule: set[str] = set()  # as iptables refused it at their `set_up`
         self._updates: list[_Update] = []
         self._call_numbers = itertools.count()
         self._rest_until = 0.0
@@ -93,15 +93,15 @@ class Filters:
         if not (firewall := self.firewall):
             return
         if groupagent.is_known_sg_agent(sg_agent):
-            self._writer = FirewallWriter(sg_agent, self.review)
+            self._writer = FirewallWriter(sg_agent, self.queue_review)
         self._failures = FailedUpdates(firewall)
-        applies.watch(firewall.iptables, lambda: self.review(firewall.filtered_ports, True))
+        applies.watch(firewall.iptables, lambda: self.queue_review(firewall.filtered_ports, True))
         if self._is_linuxbridge:
-            conntrack.sift_clean_ups(firewall.ipconntrack, self.review)
+            conntrack.sift_clean_ups(firewall.ipconntrack, self.queue_review)
             teardown.remove_chains_in_one_pass(firewall)
         self._start = Start(firewall, devices)
 
-    def review(self, taps: Iterable[str], was_open: bool = False) -> None:
+    def queue_review(self, taps: Iterable[str], was_open: bool = False) -> None:
         """Have `cuts` look at the connections of `taps`."""
         self.to_review.update({tap: was_open or self.to_review.get(tap, False) for tap in taps})
 
@@ -136,7 +136,8 @@ class Filters:
             with self._update() as update:
                 answers = yield from self._ask(update, list(asked))
                 writer.try_refused_rules(answers)
-                devices = devices | self._start.inherited  # a later update may have set those
+                # Read again, as an update that overtook this one may have ended the start.
+                devices = devices | self._start.inherited
                 with self._resting_afterwards():
                     writer.apply(answers, devices, are_back)
         else:
@@ -144,9 +145,9 @@ class Filters:
             # Only for a device that is not passed as new does the firewall cut connections.
             new -= self._known_devices()
             self._call_neutron(new, devices - new)
-        self.review(self._start.end_for(devices))
+        self.queue_review(self._start.end_for(devices))
         causes = {d: cause for d in devices if writer and (cause := writer.refusal(d))}
-        self._held = (self._held - devices) | causes.keys()
+        self._lacking_a_rule = (self._lacking_a_rule - devices) | causes.keys()
         return causes
 
     def refresh_groups(self, devices: set[str]) -> Generator[Call, Any, set[str]]:
@@ -177,7 +178,9 @@ class Filters:
                     writer.apply(answers, set(), set())
         up_to_date = set(map(_groups, answers.ports.values()))
         outdated = {device for device, sort in sorts.items() if sort not in up_to_date}
-        return outdated | {d for d in sorts if bool(writer.refusal(d)) != (d in self._held)}
+        return outdated | {
+            d for d in sorts if bool(writer.refusal(d)) != (d in self._lacking_a_rule)
+        }
 
     def cut_connections(self, gone: Collection[str]) -> None:
         """Do this much of a removal at once, since a new port may take a gone one's address."""
@@ -194,7 +197,7 @@ class Filters:
         # Neutron would take an unknown device for a trusted one if it refiltered it.
         sg_agent.devices_to_refilter -= devices
         sg_agent.remove_devices_filter(devices)
-        self._held -= devices
+        self._lacking_a_rule -= devices
         self.to_review = {tap: was for tap, was in self.to_review.items() if tap not in devices}
 
     def _known_devices(self) -> set[str]:

@@ -27,11 +27,11 @@ _Switches = Mapping[str, Optional[int]]  # the host's own, by program
 
 
 @dataclasses.dataclass
-class _Life:
-    """One bridge, until it is deleted. It was at least as safe as `state` for some of that time."""
+class _BridgeRecord:
+    """One bridge, until it is deleted. `state` is what a new one of its name is measured by."""
 
     state: Bridge
-    is_over: bool = False
+    is_deleted: bool = False
 
 
 class LinkHistory:
@@ -49,8 +49,10 @@ class LinkHistory:
         self._addresses: dict[str, set[str]] | None = None  # until one changes
         self._uses: dict[str, Use] = {}
         self._last_masters: dict[str, str] = {}
-        self._lives: dict[str, _Life] = {}
-        self._seen_on: dict[str, _Life] = {}  # each link's bridge, until a person takes it off
+        self._records: dict[str, _BridgeRecord] = {}
+        self._seen_on: dict[
+            str, _BridgeRecord
+        ] = {}  # each link's bridge, until a person takes it off
         self._off_since: dict[str, float] = {}
         self._programs_ever: set[str] = set()
 
@@ -60,8 +62,10 @@ class LinkHistory:
     def read(self) -> None:
         """Take in what the kernel has said."""
         uses, names = self._kernel.routing.read(), self._names
+        # A link that stays off a bridge which still stands was taken off on purpose. If the loop
+        # was too busy to tell, it counts as that too: to attach an isolated VM would be worse.
         for name, since in list(self._off_since.items()):
-            if self._clock() >= since + LONGEST_DELETE and not self._seen_on[name].is_over:
+            if self._clock() >= since + LONGEST_DELETE and not self._seen_on[name].is_deleted:
                 del self._off_since[name], self._seen_on[name]
         if changes := self.scanner.scan_changes():
             self._links = self.scanner.links_now()
@@ -79,11 +83,13 @@ class LinkHistory:
                 if use.address or level > self._uses.get(name, Use.NONE):
                     self._uses[name] = max(level, self._uses.get(name, Use.NONE))
                     self._addresses, self.has_changed = None, True
-                if life := self._lives.get(name):
-                    life.state = life.state._replace(use=self._uses[name])
+                if record := self._records.get(name):
+                    record.state = record.state._replace(use=self._uses[name])
 
     def due_times(self) -> list[float]:
-        undecided = (at for name, at in self._off_since.items() if not self._seen_on[name].is_over)
+        undecided = (
+            at for name, at in self._off_since.items() if not self._seen_on[name].is_deleted
+        )
         return [since + LONGEST_DELETE for since in undecided]
 
     def observe(self, networks: Collection[Network]) -> Observed:
@@ -112,7 +118,9 @@ class LinkHistory:
             tunnels=tunnels,
             addresses=self._addresses,
             uses=self._uses,
-            lost={name: life.state for name, life in self._seen_on.items() if life.is_over},
+            lost={
+                name: record.state for name, record in self._seen_on.items() if record.is_deleted
+            },
             last_masters=self._last_masters,
             put_back=self.put_back,
             can_filter_bridges=switches[IPTABLES[0]] is not None,
@@ -130,19 +138,19 @@ class LinkHistory:
         self._seen_on.pop(name, None)
         self._off_since.pop(name, None)
         self.put_back.discard(name)
-        if life := self._lives.pop(name, None):
-            life.is_over = True
+        if record := self._records.pop(name, None):
+            record.is_deleted = True
 
     def _note(self, link: Link) -> None:
         name, master = link.name, self._names.get(link.master or 0)
         self.has_a_tunnel_changed |= link.kind == "vxlan"
         if master:
             is_tap = name.startswith(DEVICE_PREFIX)
-            if master not in self._lives or not is_tap:
+            if master not in self._records or not is_tap:
                 self._read_bridge(master, set() if is_tap else {name}, self._switches())
             if not is_tap:
                 self._last_masters[name] = master
-            self._seen_on[name] = self._lives[master]
+            self._seen_on[name] = self._records[master]
             self._off_since.pop(name, None)
         elif name in self._seen_on:
             self._off_since.setdefault(name, self._clock())
@@ -157,12 +165,12 @@ class LinkHistory:
         own_switch = f"/sys/class/net/{name}/bridge/nf_call_"
         programs = {p for p, on in switches.items() if on or (on == 0 and number(own_switch + p))}
         self._programs_ever |= programs
-        life = self._lives.setdefault(name, _Life(Bridge(name)))
-        ever, use = {*life.state.programs_ever, *programs}, self._uses.get(name, Use.NONE)
+        record = self._records.setdefault(name, _BridgeRecord(Bridge(name)))
+        ever, use = {*record.state.programs_ever, *programs}, self._uses.get(name, Use.NONE)
         now = Bridge(name, hidden, exposed, programs, ever, other_ports, use)
         # It loses its ports and its settings just before it goes, and the next may have its name.
-        life.state = now._replace(
-            hidden=life.state.hidden | hidden, other_ports=life.state.other_ports | other_ports
+        record.state = now._replace(
+            hidden=record.state.hidden | hidden, other_ports=record.state.other_ports | other_ports
         )
         return now
 

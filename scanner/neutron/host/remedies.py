@@ -48,7 +48,7 @@ class Remedies:
         switches = (word for program in programs for word in (f"nf_call_{program}", "1"))
         _set_link(bridge, "type", "bridge", *switches)
 
-    def set_up(self, name: str, _: None) -> None:
+    def bring_up(self, name: str, _: None) -> None:
         _set_link(name, "up")
 
     def attach(self, name: str, bridge: str) -> None:

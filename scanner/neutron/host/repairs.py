@@ -1,8 +1,9 @@
 """Puts right what the looks have found, one difference in each pass of the loop.
 
-A repair starts as soon as its area has settled. It is in no port's queue and asks nothing of the
-server, so it holds up no port, and no lost call holds it up. If it fails or is undone, only its own
-subject backs off.
+A repair starts in the same pass as the look that found the damage, which is 0.25 to 0.6 s after the
+kernel has told of it (see `pace`). It is in no port's queue and asks nothing of the server, so it
+holds up no port, and no lost call holds it up. If it fails or is undone, only its own subject backs
+off.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from scanner.neutron.host.survey import FIREWALL, LINKS, SETS, BusyError, Survey
 LOG = logging.getLogger(__name__)
 
 # Both in seconds.
-_LONGEST_HOLE = 5.0  # the firewall's repairs back off no further
+_LONGEST_FIREWALL_BACKOFF = 5.0
 _HAS_HELD = 20.0  # then the next damage is new damage
 
 
@@ -121,10 +122,10 @@ class Repairs:
             return difference.not_before  # new damage does not wait behind a repair that fails
         at = self._ledger.failures[difference.subject].retry_at
         if difference.is_hole and not last.error:
-            # Twice in that time, as a slow reload writes its last table after our first repair.
-            at = min(at, last.earlier_at + _LONGEST_HOLE)
-        elif difference.subject in FIREWALL:
-            at = min(at, last.at + _LONGEST_HOLE)
+            # Two repairs may come together, as a slow reload writes its last table after the first.
+            at = min(at, last.earlier_at + _LONGEST_FIREWALL_BACKOFF)
+        elif difference.subject in FIREWALL:  # a program's rules, or all lost ipsets
+            at = min(at, last.at + _LONGEST_FIREWALL_BACKOFF)
         return max(at, difference.not_before)
 
     def _repair(self, area: str, difference: Difference) -> None:
@@ -185,7 +186,8 @@ class Repairs:
         else:
             self.counts[area] += 1
             self.latest.append(Repair(time.time(), subject, difference.what))
-        self._ledger.fail(subject, difference.what)  # it counts as failed until it has held
+        # Until it has held, a repair that worked counts as a failure too, to slow a fight down.
+        self._ledger.fail(subject, difference.what)
         last = self._attempts.get(subject)
         earlier_at, successes = (last.at, last.successes) if last else (0.0, 0)
         successes += 0 if error else 1

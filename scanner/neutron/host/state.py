@@ -131,7 +131,7 @@ class Verb(enum.Enum):
     MAKE_UPLINK = enum.auto()
     HIDE_HOST = enum.auto()
     FILTER_BRIDGE = enum.auto()
-    SET_UP = enum.auto()
+    BRING_UP = enum.auto()
     ATTACH = enum.auto()
     DETACH = enum.auto()
     SET_MTU = enum.auto()
@@ -155,7 +155,7 @@ class Difference(NamedTuple):
     taps: Collection[str]  # that it affects
     remedy: Sequence[Action] = ()  # what can be done now. More may follow once that is done.
     advice: str = ""  # for the operator, where there is no remedy
-    is_hole: bool = False  # the taps may pass what their rules forbid
+    is_hole: bool = False  # the taps' filters may not be in force as Neutron made them
     is_notice: bool = False  # it may be no fault at all, so it makes nothing unsound
     not_before: float = 0.0  # its remedy would get in another program's way until then
 

@@ -172,19 +172,22 @@ class Backlog:
             work.batch_limits[work.running] = len(batch) // 2
             self.postpone(work, 0.0)
 
-    def fail(self, work: Work, cause: str, by_server: bool, goes_alone: bool = True) -> Failure:
-        """Count a failed attempt, and return it with the time of the next one."""
+    def fail(self, work: Work, cause: str, by_server: bool, is_named: bool = False) -> Failure:
+        """Count a failed attempt, and return it with the time of the next one.
+
+        `is_named` tells that the step has worked for its batch, but has named this device as
+        lacking a rule. That opens nothing, and it can be retried together with others.
+        """
         self.ledger.fail(work.name, cause)
         failure = self.ledger.failures[work.name]
         longest = _LONGEST_SERVER_WAIT if by_server else math.inf
-        # A refused rule fails no batch, so its ports do not go alone. It opens nothing either.
-        if goes_alone and work.running and work.running.row.closes_hole:
+        if not is_named and work.running and work.running.row.closes_hole:
             longest = LONGEST_OPEN_WAIT
         failure = failure._replace(retry_at=min(failure.retry_at, self._clock() + longest))
         if work.running in AFTER_FETCH and self._uplink_event > work.fetch_event:
             failure = failure._replace(retry_at=self._clock())  # it came too late for this attempt
         work.deadline = failure.retry_at + (Patience.ROUTINE if failure.parked else Patience.RETRY)
-        work.batch_limits[work.running] = 1 if goes_alone else ALL
+        work.batch_limits[work.running] = ALL if is_named else 1
         self._go_on_with(work, work.retry_start(failure.attempts), failure.retry_at)
         return failure
 

@@ -64,7 +64,7 @@ class Faults:
         """End a step that has said which devices failed. They need not be tried one by one."""
         for work in batch:
             if work.name in causes and not work.has_link_changed:
-                self._count(work, StepError(causes[work.name]), goes_alone=False)
+                self._count(work, StepError(causes[work.name]), is_named=True)
             else:
                 self._backlog.done(work)
 
@@ -74,15 +74,15 @@ class Faults:
         self.outages += 1
         return OUTAGE_BACKOFF.delay(self.outages)
 
-    def _count(self, work: Work, error: Exception, goes_alone: bool = True) -> None:
+    def _count(self, work: Work, error: Exception, is_named: bool = False) -> None:
         was_parked = work.name in self._backlog.ledger.parked()
-        attempt = self._backlog.fail(work, describe(error), _is_from_server(error), goes_alone)
+        attempt = self._backlog.fail(work, describe(error), _is_from_server(error), is_named)
         LOG.log(
             logging.ERROR if attempt.parked and not was_parked else logging.WARNING,
             "Device %s: %s",
             printable(work.name),
             attempt.explain(self._clock()),
-            exc_info=error if attempt.attempts == 1 and goes_alone else None,
+            exc_info=error if attempt.attempts == 1 and not is_named else None,
         )
 
     def _is_outage(self) -> Generator[Call, Any, bool]:

@@ -216,7 +216,7 @@ class _Network:
         wanted, uplink, faults, remedy = self.wanted, self.uplink, [], []
         if not (self.bridge and self.bridge.up):
             faults.append(f"{self.name} is {'down' if self.bridge else 'gone'}")
-            remedy.append(Action(Verb.SET_UP, self.name))
+            remedy.append(Action(Verb.BRING_UP, self.name))
         # [theirs stays] A physical link that is down may be half way through a network restart.
         can_wire = self.parent and (self.parent.up or wanted.kind != "flat")
         if wanted.uplink and self.parent and can_wire and not self._why_uplink_is_theirs():
@@ -230,7 +230,7 @@ class _Network:
                 remedy.append(Action(Verb.ATTACH, uplink.name, self.name))
             if uplink and not uplink.up and self.parent.up:
                 faults.append(f"{uplink.name} is down")
-                remedy.append(Action(Verb.SET_UP, uplink.name))
+                remedy.append(Action(Verb.BRING_UP, uplink.name))
         if self.orphans:
             faults.append(f"[{listing(self.orphans, 3)}] lost their bridge")
             remedy += [Action(Verb.ATTACH, tap, self.name) for tap in self.orphans]
