@@ -476,11 +476,15 @@ def flush_only(netfilter, program, table):
 
 
 @pytest.mark.parametrize("is_nft", [True, False])
-@pytest.mark.parametrize(("program", "table"), [("iptables", "filter"), ("ebtables", "nat")])
+@pytest.mark.parametrize(
+    ("program", "table"), [("iptables", "filter"), ("iptables", "raw"), ("ebtables", "nat")]
+)
 def test_a_script_may_pause_for_two_seconds_before_it_deletes_the_chains(
-    cloud, netfilter, program, table, is_nft
+    cloud, ports, netfilter, program, table, is_nft
 ):
     netfilter.is_nft = is_nft
+    for port in ports if table == "raw" else ():  # then all of its chains are empty by nature
+        port.owner = "network:dhcp"
     cloud.restart()
     cloud.run(20)
     deletes, writes = flush_only(netfilter, program, table), netfilter.writes

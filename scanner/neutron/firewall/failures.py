@@ -45,7 +45,11 @@ class FailedUpdates:
         for group, families in firewall.pre_sg_members.items():
             members = self._members.get(group, {})
             self._members[group] = {
-                version: {*map(tuple, families.get(version, ())), *members.get(version, ())}
+                version: {
+                    (address, mac)
+                    for each in (families, members)
+                    for address, mac in each.get(version, ())
+                }
                 for version in {*families, *members}
             }
         for device, port in firewall._pre_defer_filtered_ports.items():

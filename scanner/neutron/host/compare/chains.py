@@ -39,12 +39,11 @@ def left_over(wanted: Table, found: SavedTable) -> Iterator[Fault]:
 
 def await_deletion(wanted: Table, found: SavedTable) -> bool:
     """Tell whether a chain is empty and unused, as between a script's flush and its `-X`."""
-    emptied = {
-        chain
-        for chain, rules in wanted.chains.items()
-        # An empty chain of ebtables may show its policy as a rule.
-        if found.get(chain) in ([], ["-j DROP"]) and list(rules) not in ([], found[chain])
-    }
+    present = wanted.chains.keys() & found.keys()
+    # An empty chain of ebtables may show its policy as a rule.
+    empty = {chain for chain in present if found[chain] in ([], ["-j DROP"])}
+    # Some are empty by nature, and in some tables all. Those count only if no other has a rule.
+    emptied = {chain for chain in empty if empty == present or found[chain] != wanted.chains[chain]}
     return bool(emptied and emptied - {target(r) for rules in found.values() for r in rules})
 
 
