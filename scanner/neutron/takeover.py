@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 from scanner.core.errors import ScannerError
@@ -43,3 +44,5 @@ def take_over(loop: Any) -> None:
         bases = LinuxBridgeMixin, *bases
     loop.mgr.__class__ = type(f"Scanner{manager_name}", bases, scope)
     loop.__class__ = type("ScannerAgentLoop", (ScannerLoopMixin, type(loop)), tuning)
+    # Each full garbage collection would stop the loop to go through all that Neutron has imported.
+    gc.freeze()
