@@ -18,7 +18,7 @@ _PERIOD = 13.0  # with 2 for a full host's repair, damage that sends no notice l
 _PERIODS = {ENTRIES: 2 * _PERIOD, LIMITS: 4 * _PERIOD}  # their damage opens nothing
 # A hole may come during a rest, so that of the tables is short, and on a small host next to none.
 _TABLES_REST_PER_PORT, _TABLES_LONGEST_REST = 0.01, 1.5
-_LONGEST_TURN = 0.5  # then the ports have theirs before the next area
+_LONGEST_TURN = 0.1  # then the ports have theirs, as the next area may take 0.3 on a full host
 
 
 class Looks:
