@@ -28,6 +28,8 @@ from scanner.neutron.pipeline.uplinks import UplinkArrivals
 LOG = logging.getLogger(__name__)
 
 _REST_AFTER_A_FAULT = 5.0
+# After a firewall update, its ports have this share of its time before the looks that it causes.
+_HEAD_START, _LONGEST_HEAD_START = 0.25, 0.5
 _LONGEST_SLEEP = 6.5  # seconds; nothing wakes the loop for a reconnect
 
 
@@ -73,8 +75,10 @@ class Upkeep:
     def due_times(self) -> list[float]:
         if self._clock() < self._rest_until:
             return [self._rest_until]
-        parts = self._looks, self.repairs, self._warnings, self._cuts, self.catch_up, self.jobs
-        return [*(at for part in parts for at in part.due_times()), self._clock() + _LONGEST_SLEEP]
+        parts = self.repairs, self._warnings, self._cuts, self.catch_up, self.jobs
+        looks = max(min(self._looks.due_times()), self._head_start_ends_at())
+        others = (at for part in parts for at in part.due_times())
+        return [looks, *others, self._clock() + _LONGEST_SLEEP]
 
     def hearing(self, rpc: str, arguments: Arguments) -> AbstractContextManager[None]:
         return self.survey.forwarding.hearing(rpc, arguments)
@@ -101,6 +105,12 @@ class Upkeep:
             found.append(Difference("cutting", what, list(self._filters.to_review.copy())))
         return [*found, *self.catch_up.standing(), *in_connections(self._cuts.left)]
 
+    def _head_start_ends_at(self) -> float:
+        """It ends early once no port waits."""
+        ended, seconds = self._filters.last_update
+        end = ended + min(_HEAD_START * seconds, _LONGEST_HEAD_START)
+        return end if self._clock() < end and self._backlog.has_untried_work() else 0.0
+
     def _check(self) -> None:
         self.jobs.take_answers()
         if self.reconnects.has_happened():
@@ -109,7 +119,10 @@ class Upkeep:
         self.catch_up.check(self.jobs, self._ports_jobs)
         self._address_groups.check(self.jobs)
         with self._activity.doing("looking for damage"):
-            self._looks.check()
+            if self._clock() >= self._head_start_ends_at():
+                self._looks.check()
+            else:
+                self._looks.hear()
             self.repairs.check()
             self._warnings.check(self.repairs.is_on)
             self._filters.queue_review(self.survey.take_reclosed(), was_open=True)

@@ -64,7 +64,7 @@ class Filters:
         self._lacking_a_rule: set[str] = set()  # as iptables refused it at their `set_up`
         self._updates: list[_Update] = []
         self._call_numbers = itertools.count()
-        self._rest_until = 0.0
+        self.last_update = 0.0, 0.0  # when it ended, and the seconds for which it held the loop
         self._refreshed_at = -math.inf
         self._has_a_rule_changed = False
 
@@ -211,7 +211,11 @@ class Filters:
             LOG.info("Refresh firewall rules")
 
     def _busy_until(self) -> list[float]:
-        return [self._rest_until, *(update.blocks_until for update in self._updates)]
+        ended, seconds = self.last_update
+        return [
+            ended + min(seconds, _LONGEST_REST),
+            *(update.blocks_until for update in self._updates),
+        ]
 
     def _refresh_at(self) -> float:
         return self._refreshed_at + (_RULES_EVERY if self._has_a_rule_changed else _MEMBERS_EVERY)
@@ -227,7 +231,7 @@ class Filters:
         try:
             yield
         finally:
-            self._rest_until = self._clock() + min(self._clock() - began, _LONGEST_REST)
+            self.last_update = self._clock(), self._clock() - began
 
     @contextlib.contextmanager
     def _update(self) -> Iterator[_Update]:
