@@ -104,7 +104,6 @@ def idle(turns, vms):
 def firewall(turns, vms):
     plugged_times(turns.stack, vms, lambda: turns.start("ours"))
     repairs.openings(turns, vms[0])
-    repairs.busy_writer(turns)
 
 
 def catch_up(turns, vms):

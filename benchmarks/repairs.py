@@ -80,18 +80,12 @@ def openings(turns, vm):
     stack.host.delete_all([peer.name, new.name])
 
 
-def busy_writer(turns):
-    """Another program changes its own rule at the top of FORWARD ten times a second."""
-    turns.rest()
-    before, start = sum(turns.agent_cpu()), time.monotonic()
+def write_own_rules():
+    """For 40 s, another program changes its own rule at the top of FORWARD ten times a second."""
+    start, rule = time.monotonic(), "FORWARD -s 203.0.113.66 -j DROP"
     for number in range(400):
         time.sleep(max(0, start + number / 10 - time.monotonic()))
-        rule = "FORWARD", "-s", "203.0.113.66", "-j", "DROP"
-        subprocess.run(["iptables", "-D" if number % 2 else "-I", *rule], check=True)
-    share = 100 * (sum(turns.agent_cpu()) - before) / (time.monotonic() - start)
-    print(
-        f"Beside a busy writer the agent and its programs take {share:.1f}% of a core", flush=True
-    )
+        subprocess.run(["iptables", "-D" if number % 2 else "-I", *rule.split()], check=True)
 
 
 def links(stack, vms):

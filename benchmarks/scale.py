@@ -1,4 +1,4 @@
-"""A network node: 1,000 ports on 300 VXLAN networks, with l2population, groups and QoS.
+"""A large host: 1,000 ports on 300 VXLAN networks, with l2population, groups and QoS.
 
 `--ports` sets the size. The rows for a small or a slow server take a fifth of those ports.
 """

@@ -14,6 +14,7 @@ from benchmarks import measure
 from tests.helpers import ROOT
 from tests.neutron.stack import L2POPULATION, running
 
+RPC_WORKERS = 2
 # The last two let a benchmark count the calls for security groups, and see the longest steps.
 LEVELS = [
     *("amqp=WARN", "stevedore=WARN"),
@@ -68,6 +69,14 @@ class Turns:
             last = used
             time.sleep(2.3)
 
+    def median(self, what, agent):
+        return statistics.median(self.figures[what][agent])
+
+    def target(self, what, most):
+        """Return the row for `show_targets` that holds ours to `most` times the stock agent's."""
+        stock, ours = self.median(what, "stock"), self.median(what, "ours")
+        return what, f"{ours / stock:.2f} of stock's", str(most), ours <= most * stock
+
     def show(self, title):
         if not self.figures:
             return
@@ -83,7 +92,7 @@ class Turns:
 @contextlib.contextmanager
 def taking_turns(options, more_settings="", extensions=()):
     """VXLAN, l2population and two RPC workers, with Neutron's default timings."""
-    settings = f"{L2POPULATION}[DEFAULT]\nrpc_workers = 2\n{more_settings}"
+    settings = f"{L2POPULATION}[DEFAULT]\nrpc_workers = {RPC_WORKERS}\n{more_settings}"
     with measure.scratch() as folder, running(folder, settings=settings) as stack:
         turns = Turns(stack, options.turns, options.beside, extensions)
         turns.start("stock")  # a port is bound only to a host that has an agent

@@ -10,7 +10,7 @@ INSIDE = "ip", "netns", "exec", NAME
 
 
 class OtherHost(contextlib.ExitStack):
-    def __init__(self, stack):
+    def __init__(self, stack, extensions=()):
         super().__init__()
         self.stack = stack
         self.netns = self.enter_context(contextlib.closing(Neighbour(NAME)))
@@ -23,7 +23,7 @@ class OtherHost(contextlib.ExitStack):
             f"[DEFAULT]\nhost = {NAME}\ntransport_url = rabbit://guest:guest@{LOCAL_IP}/\n"
             f"[vxlan]\nlocal_ip = {ADDRESS}\n"
         )
-        stack.spawn(NAME, *INSIDE, *stack.agent_command(settings=settings))
+        stack.spawn(NAME, *INSIDE, *stack.agent_command(extensions=extensions, settings=settings))
         self.callback(stack.forget_agents, NAME)
         self.callback(stack.stop, NAME)
         stack.until(lambda: stack.heartbeat(NAME))
