@@ -229,9 +229,8 @@ class Backlog:
             )
             if step and (step is not Step.UNFILTER or work.running or failure):
                 what = step.row.running if work.running else f"its turn {step.row.queued}"
-                found[device] = Waiting(
-                    what, now - work.since, failure, self.ledger.wait_for(device)
-                )
+                retry_in = max(0.0, work.not_before - now)
+                found[device] = Waiting(what, now - work.since, failure, retry_in)
         return found
 
     def has_untried_work(self) -> bool:
