@@ -31,3 +31,20 @@ def test_a_few_commands_are_not_worth_a_look():
     clean_up = CleanUp(PORTS[:2], {"ethertype": "IPv4", "direction": "ingress"}, [FAR])
 
     assert sift([clean_up], pytest.fail) == [clean_up]
+
+
+@pytest.mark.parametrize(("count", "left"), [(10, 1), (11, 0)])
+def test_more_than_ten_are(count, left):
+    clean_up = CleanUp(PORTS[:count], {"ethertype": "IPv6", "direction": "ingress"}, [])
+    asked = []
+
+    kept = sift([clean_up], lambda family, _: asked.append(family) or [])
+
+    assert (len(kept), asked) == (left, [] if left else ["ipv6"])
+
+
+@pytest.mark.parametrize(("port", "is_kept"), [({"fixed_ips": ["10.0.0.0/24"]}, True), ({}, False)])
+def test_a_command_that_may_match_anything_stays(port, is_kept):
+    clean_up = CleanUp([*PORTS, port], {"ethertype": "IPv4", "direction": "ingress"}, [])
+
+    assert sift([clean_up], lambda *_: []) == [clean_up._replace(ports=[port])] * is_kept
