@@ -18,7 +18,8 @@ from scanner.netlink.channel import DATAGRAM_BYTES, Channel, open_socket
 from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP
 
 # From <linux/netfilter/nfnetlink.h> and <linux/netfilter/nf_tables.h>.
-_NETFILTER, _TRACE_GROUP, _SO_RCVBUFFORCE = 12, 1 << 8, 33
+_NETFILTER, _TRACE_GROUP, _SO_RCVBUFFORCE = 12, 9, 33
+_SOL_NETLINK, _JOIN, _LEAVE = 270, 1, 2
 _HEADER_BYTES = 4  # the family comes first
 _RULE, _GET_RULES, _GENERATION, _GET_GENERATION, _TRACE = 0xA06, 0xA07, 0xA0F, 0xA10, 0xA11
 _TABLE, _CHAIN, _HANDLE, _VERDICT, _ID = 1, 2, 3, 5, 6
@@ -60,7 +61,7 @@ class Event(NamedTuple):
 
 class Batch(NamedTuple):
     events: list[Event]
-    has_lost_some: bool
+    has_lost_some: bool  # after these
     is_all: bool  # that waited
 
 
@@ -70,35 +71,35 @@ class Traces:
     def __init__(self) -> None:
         self._socket = open_socket(None, _NETFILTER)
         self._requests = Channel(None, _NETFILTER)
-        self._is_overflowing = False
         with contextlib.suppress(PermissionError):  # in a user namespace
             self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER)
         self._socket.setblocking(False)
         try:
-            self._socket.bind((0, _TRACE_GROUP))
+            self._socket.bind((0, 1 << (_TRACE_GROUP - 1)))
         except OSError:
             self.close()
             raise
 
     def read(self) -> Batch:
-        """After an overflow the kernel drops events until the queue is empty, so those go too."""
-        bodies, is_all = [], False
-        for _ in range(_MOST_AT_ONCE):
+        """After an overflow it stops listening until the queue is empty, so the gap comes last."""
+        events: list[Event] = []
+        has_overflowed = False
+        while has_overflowed or len(events) < _MOST_AT_ONCE:
             try:
                 datagram = self._socket.recv(DATAGRAM_BYTES)
             except BlockingIOError:
-                is_all = True
-                break
+                if has_overflowed:
+                    self._socket.setsockopt(_SOL_NETLINK, _JOIN, _TRACE_GROUP)
+                return Batch(events, has_overflowed, is_all=True)
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-                self._is_overflowing = True
+                has_overflowed = True
+                self._socket.setsockopt(_SOL_NETLINK, _LEAVE, _TRACE_GROUP)
             else:
-                bodies += [body for kind, _, _, body in messages.split(datagram) if kind == _TRACE]
-        if self._is_overflowing:
-            self._is_overflowing = not is_all
-            return Batch([], True, is_all)
-        return Batch(list(map(_event, bodies)), False, is_all)
+                parts = messages.split(datagram)
+                events += [_event(body) for kind, _, _, body in parts if kind == _TRACE]
+        return Batch(events, has_lost_some=False, is_all=False)
 
     def handles(self, place: Place) -> list[int]:
         """Return those of the rules in its chain, in their order."""

@@ -459,12 +459,17 @@ def test_the_flows_that_are_kept_are_bounded_and_passing_ones_leave_room(net, wa
     assert "4 out of 9 packets. Some flows are missing" in report["notes"][1]
 
 
-def test_events_that_the_kernel_loses_make_no_false_drop(net, watch, monkeypatch):
-    monkeypatch.setattr(traces, "_BUFFER", 4096)
-    frames = [packets.udp(*net.vm.to(net.far), (50000, port)) for port in range(1, 30)]
-    report = watch(sending(net.vm, *frames))
+@pytest.mark.parametrize("buffer", [300_000, 304_000, 308_000])
+def test_lost_events_make_no_false_drop_and_those_before_them_count(
+    net, watch, monkeypatch, buffer
+):
+    monkeypatch.setattr(traces, "_BUFFER", buffer)
+    frames = [packets.udp(*net.vm.to(net.far), (50000, port)) for port in range(1, 40)]
+    later = packets.ping(*net.vm.to(net.far))
+    report = watch(sending(net.vm, *frames * 3), sending(net.vm, later))
 
     assert "dropped" not in str(whys(report)) and "Some flows are missing" in report["notes"][1]
+    assert {"udp 10.0.0.1 > 10.0.0.9:1", "ping 10.0.0.1 > 10.0.0.9"} <= whys(report).keys()
 
 
 def test_two_traces_at_once_each_see_their_own(net):

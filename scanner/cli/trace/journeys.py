@@ -16,6 +16,7 @@ from scanner.netlink.traces import Event, Headers
 
 SETTLE = 0.2  # seconds after which no more is heard of a packet
 _MOST_OPEN, _MOST_LEGS, _MOST_STEPS = 2000, 1100, 200  # a bridge has up to 1,023 ports
+_IN_FLIGHT = 300  # events; with several cores, that many may come between two of one packet
 
 _Key = tuple[str, str, bytes]
 
@@ -40,6 +41,7 @@ class Journey:
     way: str
     packet: Packet  # as it was first seen
     began: float
+    heard_at: int = 0  # how many events had been taken at its last one
     legs: list[Leg] = dataclasses.field(default_factory=list)
 
 
@@ -47,6 +49,7 @@ class Journeys:
     def __init__(self, table: str) -> None:
         self.has_lost_some = False
         self._table = table
+        self._taken = 0
         self._open: collections.deque[Journey] = collections.deque()
         self._by_id: dict[int, Leg] = {}
         self._by_headers: dict[_Key, Journey] = {}
@@ -54,25 +57,23 @@ class Journeys:
         self._entering: dict[int, tuple[Headers, str | None]] = {}  # in our chains, with the way
 
     def take(self, event: Event, now: float) -> None:
-        place = event.place
-        if (place.family, place.table) != ("bridge", self._table):
+        self._taken += 1
+        if (event.place.family, event.place.table) == ("bridge", self._table):
+            self._take_own(event, now)
+        else:
             self._follow(event)
-            return
-        if event.headers:
-            self._entering[event.id] = event.headers, None
-        if event.id not in self._entering:
-            return
-        if place.chain in probe.PICKED and event.verdict == "continue":
-            self._entering[event.id] = self._entering[event.id][0], probe.PICKED[place.chain]
-        if event.is_policy:
-            self._enter(event.id, place.chain, *self._entering.pop(event.id), now)
+        if leg := self._by_id.get(event.id):
+            leg.journey.heard_at = self._taken
 
     def lose(self) -> None:
-        """Forget the open journeys, since one that lacks its end would look like a drop."""
+        """Take it that the next events are lost. Forget the journeys that may have gone on.
+
+        One that lacks its end would look like a drop.
+        """
         self.has_lost_some = True
-        self._open.clear()
-        self._entering.clear()
-        self._forget()
+        is_over = self._taken - _IN_FLIGHT
+        self._open = collections.deque(each for each in self._open if each.heard_at < is_over)
+        self._entering, self._by_id, self._by_headers, self._changing_id = {}, {}, {}, {}
 
     def ended(self, now: float) -> list[Journey]:
         """Return those that are over, in their order. Every event up to `now` must be taken."""
@@ -82,6 +83,17 @@ class Journeys:
         if ended:
             self._forget()
         return ended
+
+    def _take_own(self, event: Event, now: float) -> None:
+        place = event.place
+        if event.headers:
+            self._entering[event.id] = event.headers, None
+        if event.id not in self._entering:
+            return
+        if place.chain in probe.PICKED and event.verdict == "continue":
+            self._entering[event.id] = self._entering[event.id][0], probe.PICKED[place.chain]
+        if event.is_policy:
+            self._enter(event.id, place.chain, *self._entering.pop(event.id), now)
 
     def _enter(self, number: int, hook: str, headers: Headers, way: str | None, now: float) -> None:
         if not (way or self._open):
@@ -96,7 +108,9 @@ class Journeys:
             return
         if way:
             if len(self._open) >= _MOST_OPEN:
-                self.lose()
+                self.has_lost_some = True
+                self._by_headers.pop(key, None)
+                return
             self._open.append(journey := Journey(way, packet, now))
         elif hook == "prerouting":  # someone else has marked it
             self._by_headers.pop(key, None)

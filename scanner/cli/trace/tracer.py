@@ -57,13 +57,11 @@ class Tracer(contextlib.ExitStack):
     def read(self, is_last: bool = False) -> Iterator[tuple[Journey, Fate]]:
         """Yield the packets whose fate is known by now."""
         now, batch = time.monotonic(), self._traces.read()
-        if batch.has_lost_some:
-            self._journeys.lose()
         for event in batch.events:
             self._journeys.take(event, time.monotonic())
-        if not batch.is_all:
-            if is_last:
-                self._journeys.lose()
+        if batch.has_lost_some or (is_last and not batch.is_all):
+            self._journeys.lose()
+        elif not batch.is_all:
             return
         if ended := self._journeys.ended(math.inf if is_last else now):
             self._rulebook.refresh()
