@@ -381,8 +381,11 @@ def test_a_busy_writer_of_its_own_rules_costs_few_small_listings(cloud, netfilte
         cloud.run(0.1)
     programs = [command[0] for command in netfilter.commands]
 
-    assert programs.count("iptables-save") <= 5
+    assert programs.count("iptables-save") <= 1  # that of the checks for the heartbeat
     assert programs.count("iptables-restore") <= (101 if chain == "FORWARD" else 0)
+
+    cloud.run(15)
+    assert cloud.loop._scanner_daemon._upkeep.survey.tables["iptables"].is_whole()
 
 
 def test_a_program_that_keeps_undoing_ours_is_named_and_not_fought_at_full_speed(

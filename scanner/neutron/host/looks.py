@@ -100,7 +100,8 @@ class Looks:
 
     def _take_turn(self, area: str) -> None:
         pace, tables, began = self._paces[area], self._survey.tables.get(area), self._clock()
-        if tables and pace.is_poll_due and not tables.is_whole():
+        can_wait = tables and tables.is_followed() and self._survey.has_a_busy_writer()
+        if tables and pace.is_poll_due and not (tables.is_whole() or can_wait):
             tables.invalidate()
         is_for_change = pace.begin_look()
         may_differ = is_for_change or self._survey.found[area] or self._survey.is_firewall_behind

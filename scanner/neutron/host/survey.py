@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
@@ -36,6 +37,8 @@ SETS, LINKS, ENTRIES, LIMITS = "ipsets", "links", "entries", "limits"
 PROGRAMS = *IPTABLES, EBTABLES
 FIREWALL = SETS, *PROGRAMS
 AREAS = *FIREWALL, LINKS, ENTRIES, LIMITS  # in the order of their repair: a rule needs its set
+
+_WRITERS_PAUSE = 1.0  # seconds
 
 
 class BusyError(Exception):
@@ -77,6 +80,7 @@ class Survey:
         self._filters = filters
         self._backlog = backlog
         self._clock = clock
+        self._others_wrote_at = -math.inf
         if bridge_manager:
             self._listen()
 
@@ -93,11 +97,19 @@ class Survey:
         changes, were_lost = self._notices.read() if self._notices else ({}, False)
         if were_lost or any(not (n.chain or "").startswith("neutron") for n in changes):
             self.others_changes = (self.others_changes or 0) + 1
+            self._others_wrote_at = self._clock()
         changes = {notice: by for notice, by in changes.items() if notice.program != NFT}
         for tables in self.tables.values() if were_lost else ():
             tables.invalidate()
         heard = {n.program for n, by in changes.items() if self.tables[n.program].hear(n, by)}
         return set(PROGRAMS) if were_lost else heard
+
+    def has_a_busy_writer(self) -> bool:
+        """Tell whether another program has just written to any nft table.
+
+        `iptables-save` starts again at each such write, so on a full host it may not end for long.
+        """
+        return self._clock() < self._others_wrote_at + _WRITERS_PAUSE
 
     def by_subject(self) -> dict[str, Difference]:
         """Return all that was found. Any thread."""

@@ -59,10 +59,13 @@ class Tables:
         """Have the next `read` read it all."""
         self._is_outdated = True
 
+    def is_followed(self) -> bool:
+        """Tell whether the notices keep the copy true in the chains that matter."""
+        return self.sends_notices and not self._unreadable
+
     def is_whole(self) -> bool:
         """Tell whether the copy is of one instant, and known to be true in every chain."""
-        is_known = self.sends_notices and not self._unreadable
-        return is_known and not (self._is_outdated or self._changed or self._is_patched)
+        return self.is_followed() and not (self._is_outdated or self._changed or self._is_patched)
 
     def forget_writers(self) -> None:
         self._writers = {}
