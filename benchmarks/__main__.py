@@ -9,6 +9,7 @@ from tests.functional.host import isolate
 
 QUICK = ["scan", "agent", "waiting"]
 ALL = [*QUICK, "peers", "neutron", "busy", "first_sync", "l2population", "scale", "cloud", "soak"]
+ALL += ["trace"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"of {', '.join(ALL)}; default: {', '.join(QUICK)}")
