@@ -6,5 +6,5 @@ from scanner.core.link import Link
 from scanner.core.scans import Changes
 from scanner.devices import DeviceScanner
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["Changes", "DeviceInfo", "DeviceScanner", "Link", "ScannerError", "diff_devices"]

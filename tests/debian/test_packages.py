@@ -16,7 +16,7 @@ from tests.helpers import ROOT, cannot_run
 from tests.neutron.flows import Flow, are_joined
 from tests.neutron.frames import Wire, arp_request
 from tests.neutron.stack import HOST, TRANSPORT, running
-from tests.packaging.steps import RELEASE_0_1_0, RELEASE_0_2_0, step
+from tests.packaging.steps import RELEASE_0_1_0, RELEASE_0_3_0, step
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -37,11 +37,11 @@ def stack(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def dist(stack, tmp_path_factory):
-    """The folder with this package and that of 0.2.0, built on a machine of their own."""
+    """The folder with this package and that of 0.3.0, built on a machine of their own."""
     with contextlib.closing(Debian(stack, tmp_path_factory.mktemp("builder"))) as builder:
         builder.boot("--private-network")
         builder.run(step("build-deb"), CLONE)
-        stack.run("git", "-C", builder.root / CLONE, "checkout", "--quiet", RELEASE_0_2_0)
+        stack.run("git", "-C", builder.root / CLONE, "checkout", "--quiet", RELEASE_0_3_0)
         builder.run("tools/build-deb", CLONE)
         return builder.root / CLONE / "dist"
 
@@ -203,11 +203,11 @@ def sending_frames(vms, listener):
         sender.result()
 
 
-def test_running_ports_lose_no_frame_in_the_upgrade_from_0_2_0(stack, debian, dist):
-    shutil.copy(dist / "l2-scanner_0.2.0_all.deb", debian.root / "opt")
+def test_running_ports_lose_no_frame_and_no_connection_in_the_upgrade_from_0_3_0(stack, debian, dist):
+    shutil.copy(dist / "l2-scanner_0.3.0_all.deb", debian.root / "opt")
     debian.run(step("apt install ./"), "opt")
     debian.set(AGENT_INI, "agent", "extensions = l2_scanner")
-    restart(debian, "0.2.0")
+    restart(debian, "0.3.0")
     listener = stack.booted(port_security_enabled=False)
     vms = [stack.booted(security_groups=[stack.add_group("tcp")]) for _ in range(2)]
     for vm in vms:
@@ -218,7 +218,9 @@ def test_running_ports_lose_no_frame_in_the_upgrade_from_0_2_0(stack, debian, di
     with sending_frames(vms, listener) as frames:
         debian.run(step("apt install ./"))
         restart(debian, scanner.__version__)
+        stack.until(lambda: check_the_host(debian) == "sound\n")
 
+    assert flow.is_in(stack.run("conntrack", "-L")) and "no rule allows" not in log(debian)
     assert frames.keys() == {("good", True), ("spoofed", False)}, frames
     assert flow.passes() and [rules(stack, vm) for vm in vms] == old_rules
     assert all(vm.status() == "ACTIVE" and "unplugged" not in vm.news() for vm in vms)

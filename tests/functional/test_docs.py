@@ -14,10 +14,10 @@ from keystoneauth1 import session, token_endpoint
 
 from tests.fake_nova import FakeNova
 from tests.helpers import PATIENCE, ROOT, SERVER, cannot_run, make_event, vm_port
-from tests.packaging.steps import RELEASE_0_2_0
+from tests.packaging.steps import RELEASE_0_3_0
 
 
-@pytest.fixture(params=[None, RELEASE_0_2_0], ids=["today", "0.2.0"])
+@pytest.fixture(params=[None, RELEASE_0_3_0], ids=["today", "0.3.0"])
 def block(request):
     """Finds an example. Those that users may have copied from the last release must run too."""
 
@@ -168,13 +168,10 @@ def test_hotplug(block, neighbour):
     assert names["progress"].converged and maker.writer.find("eth0") is None
 
 
-@pytest.mark.parametrize(
-    ("block", "page"), [(None, "mixins"), (RELEASE_0_2_0, "neutron")], indirect=["block"]
-)
-def test_the_mixins_of_another_agent(block, page, host):
+def test_the_mixins_of_another_agent(block, host):
     host.add_tap("tap0")
     names = {"MyManager": object, "CommonAgentLoop": object}
-    exec(block(f"docs/{page}.md", "MyManager"), names)
+    exec(block("docs/mixins.md", "MyManager"), names)
     manager = names["Manager"]()
 
     with manager.device_scanner:

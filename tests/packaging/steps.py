@@ -5,7 +5,7 @@ import textwrap
 
 from tests.helpers import ROOT
 
-RELEASE_0_1_0, RELEASE_0_2_0 = "8b50840", "da79761"  # their commits
+RELEASE_0_1_0, RELEASE_0_3_0 = "8b50840", "8e74b43"  # their commits
 
 
 def step(words, page="docs/install.md"):
