@@ -125,6 +125,8 @@ class Upkeep:
                 self._looks.hear()
             self.repairs.check()
             self._warnings.check(self.repairs.is_on)
+            is_stuck = self.survey.has_a_lasting_hole()
+            self._filters.are_jumps_kept = self.repairs.is_on and not is_stuck
             self._filters.queue_review(self.survey.take_reclosed(), was_open=True)
             if not self.repairs.is_one_due():  # a hole is closed before its connections are cut
                 self._cuts.check(self.jobs)

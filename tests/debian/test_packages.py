@@ -203,7 +203,9 @@ def sending_frames(vms, listener):
         sender.result()
 
 
-def test_running_ports_lose_no_frame_and_no_connection_in_the_upgrade_from_0_3_0(stack, debian, dist):
+def test_running_ports_lose_no_frame_and_no_connection_in_the_upgrade_from_0_3_0(
+    stack, debian, dist
+):
     shutil.copy(dist / "l2-scanner_0.3.0_all.deb", debian.root / "opt")
     debian.run(step("apt install ./"), "opt")
     debian.set(AGENT_INI, "agent", "extensions = l2_scanner")

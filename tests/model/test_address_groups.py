@@ -130,3 +130,16 @@ def test_changes_bite_while_the_subscription_hangs(cloud, pushes, monkeypatch):
 
     assert admitted(cloud) == {STAYS}
     assert sum("subscribing" in call.args[0] for call in start.mock_calls) == 1
+
+
+def test_with_repair_off_a_change_to_a_group_undoes_no_block(cloud, pushes):
+    block = "-s 203.0.113.66/32 -j DROP"
+    cloud.boot(groups=["db"])
+    cloud.run(15)
+    cloud.set_repair(False)
+    cloud.kernel.netfilter.change("iptables", "filter", f"-I FORWARD {block}")
+    pushes.remove_an_address()
+    cloud.run(5)
+
+    assert admitted(cloud) == {STAYS}
+    assert cloud.kernel.netfilter.tables["iptables"]["filter"]["FORWARD"][0] == block

@@ -519,3 +519,48 @@ def test_only_the_table_whose_chains_stand_empty_waits(cloud, ports, netfilter):
 
     cloud.run(2)
     cloud.assert_all_is_right()
+
+
+EXCEPTION = "-s 10.9.0.1/32 -j ACCEPT"
+
+
+def test_the_jumps_stay_below_a_chain_of_bans_while_it_is_reloaded(cloud, netfilter):
+    netfilter.change("iptables", "filter", "-N bans", f"-A bans {BLOCK}", "-I FORWARD -j bans")
+    cloud.run(1)
+    netfilter.change("iptables", "filter", "-F bans", f"-A bans {EXCEPTION}")
+    cloud.run(30)
+    assert forward(netfilter)[0] == "-j bans" and "undo a block" in str(cloud.damage())
+
+    netfilter.change("iptables", "filter", "-D FORWARD -j bans", "-F bans", "-X bans")
+    cloud.run(15)
+    netfilter.change("iptables", "filter", "-N bans", f"-A bans {EXCEPTION}", "-I FORWARD -j bans")
+    cloud.run(1)
+    assert forward(netfilter)[-1] == "-j bans"
+
+
+@pytest.mark.parametrize("mark", ["-j MARK --set-xmark 0x7/0xffffffff", "-m recent --set"])
+def test_the_jumps_stay_below_a_mark_for_which_another_rule_may_drop(cloud, netfilter, mark):
+    netfilter.change("iptables", "filter", f"-I FORWARD {mark}", f"-I FORWARD {EXCEPTION}")
+    cloud.run(30)
+
+    assert forward(netfilter)[:2] == [EXCEPTION, mark] and cloud.damage()
+
+
+def test_an_exception_to_a_ports_quarantine_stays_and_is_named(cloud, ports, netfilter):
+    chain = chain_of(netfilter, ports[0])
+    netfilter.change("iptables", "filter", f"-I {chain} -j DROP", f"-I {chain} {EXCEPTION}")
+    before = netfilter.snapshot()
+    cloud.run(30)
+
+    assert netfilter.snapshot() == before and cloud.named() == {ports[0].device}
+
+
+def test_a_hole_that_no_repair_closes_is_closed_by_a_new_member_as_under_stock(cloud, netfilter):
+    netfilter.change("iptables", "filter", f"-I FORWARD {BLOCK}", f"-I FORWARD {EXCEPTION}")
+    cloud.lose_messages(lambda: None)
+    cloud.run(30)
+    assert forward(netfilter)[0] == EXCEPTION
+
+    cloud.server.add(Port(99, "net1", ["web"]))
+    cloud.run(3)
+    assert forward(netfilter)[-2:] == [EXCEPTION, BLOCK]

@@ -73,7 +73,7 @@ class AddressGroups:
         self._filters.hear("security_groups_member_updated", {"security_groups": list(groups)})
         users = self._users()
         for group in groups:
-            self._loop.sg_agent.devices_to_refilter.update(users.get(group, ()))
+            self._filters.to_reread.update(users.get(group, ()))
 
     def _users(self) -> dict[str, list[str]]:
         """By address group, return the devices whose rules name it."""

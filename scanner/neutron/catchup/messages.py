@@ -116,7 +116,7 @@ class CatchUp:
     def _parts(self) -> Iterator[Job]:
         """Yield the jobs of one attempt. Each has ended before the next is made."""
         loop, steps = self._loop, self._steps
-        loop.sg_agent.devices_to_refilter |= set(getattr(loop.sg_agent.firewall, "ports", ()))
+        self._filters.to_reread |= set(getattr(loop.sg_agent.firewall, "ports", ()))
         port_ids = [port.details["port_id"] for port in steps.ports.values()]
         unchanged: _Unchanged = collections.defaultdict(dict)
         policies: list[Job] = []

@@ -54,6 +54,10 @@ class Filters:
         # The taps that may have connections which no rule allows, and which Neutron will not cut.
         # Each with whether it has had a hole.
         self.to_review: dict[str, bool] = {}
+        # Devices whose groups we have to ask about, though the stock agent would not.
+        self.to_reread: set[str] = set()
+        # Whether a repair takes Neutron's jumps back above another program's ACCEPT.
+        self.are_jumps_kept = False
         self._start = Start()
         self._loop = loop
         self._is_linuxbridge = is_linuxbridge
@@ -111,7 +115,8 @@ class Filters:
         return not is_busy and self._jobs.has_room_for_firewall()
 
     def is_refresh_due(self) -> bool:
-        return self._loop.sg_agent.firewall_refresh_needed() and self._clock() >= self._refresh_at()
+        is_needed = self._loop.sg_agent.firewall_refresh_needed() or bool(self.to_reread)
+        return is_needed and self._clock() >= self._refresh_at()
 
     def due_times(self) -> list[float]:
         return [*self._busy_until(), self._refresh_at()]
@@ -150,10 +155,13 @@ class Filters:
         self._lacking_a_rule = (self._lacking_a_rule - devices) | causes.keys()
         return causes
 
-    def refresh_groups(self, devices: set[str]) -> Generator[Call, Any, set[str]]:
+    def refresh_groups(
+        self, devices: set[str], would_stock: bool
+    ) -> Generator[Call, Any, set[str]]:
         """Apply a change to the groups of `devices`. Return those that still need `set_up`.
 
         Ports with the same groups get the same answer, so it asks about one of each sort.
+        `would_stock` tells whether the stock agent would refresh now too.
         """
         if not devices:  # Neutron's own `setup_port_filters` has taken them meanwhile
             return set()
@@ -169,8 +177,9 @@ class Filters:
         with self._update() as update:
             answers = yield from self._ask(update, one_of_each)
             writer.try_refused_rules(answers)
-            # Without repairs, only an apply takes Neutron's jumps back above another program's.
-            may_skip = self._loop._scanner_repairs and self.is_in_force
+            # An apply also puts Neutron's jumps at the top, above any ACCEPT and any block. So one
+            # that changes no rule is made only when stock would, and no repair sees to the jumps.
+            may_skip = self.is_in_force and (self.are_jumps_kept or not would_stock)
             if may_skip and writer.leaves_iptables_alone(answers):
                 writer.set_groups(answers)
             else:
@@ -196,6 +205,7 @@ class Filters:
         ports.update({d: {**ports[d], "fixed_ips": []} for d in devices.intersection(ports)})
         # Neutron would take an unknown device for a trusted one if it refiltered it.
         sg_agent.devices_to_refilter -= devices
+        self.to_reread -= devices
         sg_agent.remove_devices_filter(devices)
         self._lacking_a_rule -= devices
         self.to_review = {tap: was for tap, was in self.to_review.items() if tap not in devices}

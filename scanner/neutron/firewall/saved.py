@@ -23,6 +23,7 @@ class SavedTable(dict[str, list[str]]):
 
     def __init__(self) -> None:
         self.policies: dict[str, str] = {}  # what becomes of a packet at the end of a chain
+        self.have_dropped: set[str] = set()  # other programs' chains that have had a DROP in them
 
 
 Tables = dict[str, SavedTable]

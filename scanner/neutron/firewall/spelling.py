@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 Options = Mapping[str, str]  # by flag; a negated one is "! -i"
+Key = frozenset[tuple[str, str]]
 
 _WORD = re.compile(r'"(?:[^"\\]|\\.)*"|\S+')
 # Their options imply these, and the kernel adds or drops them as it likes.
@@ -135,6 +136,6 @@ def masked(addresses: str) -> Masked:
     return Masked(len(start.packed), int(start) & bits, bits)
 
 
-def key_of(rule: str) -> frozenset[tuple[str, str]]:
+def key_of(rule: str) -> Key:
     """Return a value that is the same for each spelling of `rule`."""
     return frozenset(options(rule).items())

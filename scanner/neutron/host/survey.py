@@ -135,6 +135,11 @@ class Survey:
             self.found[area] = [d for d in self.found[area] if d.subject != subject] + left
         return next((each for each in self.found[area] if each.subject == subject), None)
 
+    def has_a_lasting_hole(self) -> bool:
+        """Tell whether iptables has one that no repair will close."""
+        found = (each for program in IPTABLES for each in self.found.get(program, ()))
+        return any(each.is_hole and not each.remedy for each in found)
+
     def take_reclosed(self) -> set[str]:
         """Return the taps whose holes have closed since the last call, but for anti-spoofing."""
         closed = self._holes.keys() - self.by_subject().keys() if self._holes else ()

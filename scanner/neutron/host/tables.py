@@ -9,8 +9,9 @@ from scanner.core.text import describe
 from scanner.netlink.netfilter import Notice
 from scanner.neutron.firewall import saved
 from scanner.neutron.firewall.names import EBTABLES
+from scanner.neutron.firewall.spelling import target
 from scanner.neutron.host.compare.chains import await_deletion
-from scanner.neutron.host.compare.others import reachable
+from scanner.neutron.host.compare.others import DROPS, reachable
 from scanner.neutron.host.state import Found, Table
 
 _FEW_CHAINS = 10  # more take about as long to list as all do
@@ -37,6 +38,7 @@ class Tables:
         # By table: when Neutron's chains were last written, and since when some stand empty.
         self._written_at: dict[str, float] = {}
         self._flushed_at: dict[str, float] = {}
+        self._have_dropped: dict[str, set[str]] = {}  # by table
         self._clock = clock
 
     def hear(self, notice: Notice, writer: str | None) -> bool:
@@ -116,6 +118,11 @@ class Tables:
         changed = {name for name, rules in wanted.chains.items() if found.get(name) != rules}
         starts = {jumps.chain for jumps in wanted.jumps} | changed
         self._watched[table] = reachable(found, starts, wanted.prefixes)
+        # A list of bans is empty while it is reloaded, and from one ban to the next.
+        theirs = (c for c in self._watched[table] if not c.startswith(wanted.prefixes))
+        dropping = {c for c in theirs if not DROPS.isdisjoint(map(target, found.get(c, ())))}
+        found.have_dropped = (self._have_dropped.get(table, set()) | dropping) & found.keys()
+        self._have_dropped[table] = found.have_dropped
 
     def _is_watched(self, table: str, chain: str) -> bool:
         is_own = chain.startswith(self._wanted[table].prefixes)

@@ -107,8 +107,10 @@ class Steps:
     def refresh_groups(self, _: Batch) -> Job:
         sg_agent = self._loop.sg_agent
         devices, sg_agent.devices_to_refilter = sg_agent.devices_to_refilter, set()
+        would_stock = bool(devices)
+        devices, self._filters.to_reread = devices | self._filters.to_reread, set()
         try:
-            devices = yield from self._filters.refresh_groups(devices)
+            devices = yield from self._filters.refresh_groups(devices, would_stock)
         except Exception as error:
             LOG.warning("Cannot refresh the groups; taking each port's: %s", describe(error))
             sg_agent.devices_to_refilter -= devices

@@ -137,7 +137,7 @@ class Reporter:
         return {**report, "ports": rows}
 
     def _is_refresh_due(self) -> bool:
-        return bool(self._loop.sg_agent.devices_to_refilter)
+        return bool(self._loop.sg_agent.devices_to_refilter or self._batches.filters.to_reread)
 
     def _costly(self, waiting: Mapping[str, Waiting]) -> dict[str, Waiting]:
         """Leave out the working ports whose updates take nothing away."""

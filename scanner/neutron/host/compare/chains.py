@@ -1,16 +1,24 @@
 """Compares Neutron's own chains of one table.
 
-Another program's rule in one of them stays if it may drop a packet, or only logs. Any other goes.
+Another program's rule in one of them stays if it may drop a packet, is an exception to a block, or
+only logs. Any other goes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from scanner.neutron.firewall.saved import SavedTable
-from scanner.neutron.firewall.spelling import key_of, options, target
+from scanner.neutron.firewall.spelling import Key, key_of, options, target
 from scanner.neutron.host.compare import others
-from scanner.neutron.host.compare.others import DROPS, LOGS, Fate, OtherRules, reachable
+from scanner.neutron.host.compare.others import (
+    DROPS,
+    LOGS,
+    Fate,
+    OtherRules,
+    is_unconditional,
+    reachable,
+)
 from scanner.neutron.host.state import Fault, Guests, Table
 
 
@@ -54,6 +62,7 @@ def _in_chain(chain: str, neutrons: Table, table: SavedTable, guests: Guests) ->
     own, foreign, place = [], [], 0
     kept: dict[int, list[str]] = {}  # by the number of Neutron's rules above them
     last_copies = {key_of(rule): number for number, rule in enumerate(found)}
+    exceptions = _exceptions(found, places, last_copies)
     for number, rule in enumerate(found):
         # An earlier copy of one of Neutron's DROP rules is someone's block.
         is_block = target(rule) in DROPS and number < last_copies[key_of(rule)]
@@ -62,7 +71,7 @@ def _in_chain(chain: str, neutrons: Table, table: SavedTable, guests: Guests) ->
             place = places[key_of(rule)]
         elif _only_drops_or_logs(rule, table, neutrons.prefixes):
             kept.setdefault(place, []).append(rule)
-        elif Fate.DROPPED in any_traffic.fate(rule):  # [blocks hold]
+        elif Fate.DROPPED in any_traffic.fate(rule) or number in exceptions:  # [blocks hold]
             kept.setdefault(place, []).append(rule)
             yield Fault(chain, f'has "{rule}"', _affected(chain, [], [rule], neutrons, guests), ())
         else:
@@ -82,6 +91,22 @@ def _in_chain(chain: str, neutrons: Table, table: SavedTable, guests: Guests) ->
         rules += [rule, *kept.get(place, ())]
     taps = _affected(chain, missing, foreign, neutrons, guests)
     yield Fault(chain, what, taps, [f"-F {chain}", *_appending(chain, rules)])
+
+
+def _exceptions(
+    found: Sequence[str], own: Collection[Key], last_copies: Mapping[Key, int]
+) -> set[int]:
+    """Return the places of the exceptions to a block that stands above all of Neutron's rules."""
+    above: list[int] = []
+    last_block = 0
+    for number, rule in enumerate(found):
+        if key_of(rule) in own and number == last_copies[key_of(rule)]:
+            break
+        if target(rule) in DROPS:
+            last_block = number
+        elif not is_unconditional(options(rule)):
+            above.append(number)
+    return {number for number in above if number < last_block}
 
 
 def _affected(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from scanner.neutron.firewall.saved import SavedTable
 from scanner.neutron.firewall.spelling import is_same, target
 from scanner.neutron.host.compare import others
-from scanner.neutron.host.compare.others import Fate, OtherRules
+from scanner.neutron.host.compare.others import Fate, OtherRules, PossibleBlocks
 from scanner.neutron.host.state import Fault, Guests, Jumps, Table
 
 
@@ -139,5 +139,5 @@ def _guard(
         filtered, accepted = others.of_filtered_taps(guests), others.of_all_taps(guests)
     return _Guard(
         OtherRules(found, wanted.prefixes, filtered),
-        OtherRules(found, wanted.prefixes, accepted) if may_accept else None,
+        PossibleBlocks(found, wanted.prefixes, accepted) if may_accept else None,
     )

@@ -18,8 +18,8 @@ SHARED_CHAIN = "neutron-filter-top"  # all of Neutron's agents jump to it, and n
 DROPS = {"DROP", "REJECT"}
 LOGS = {"LOG", "NFLOG", "ULOG", "TRACE", "AUDIT", "CONTINUE", ""}
 # They change a packet or its connection, and leave it to the next rule.
-_MARKS = {"MARK", "CONNMARK", "SECMARK", "CONNSECMARK", "CLASSIFY", "DSCP", "TOS", "ECN", "SET"}
-_MARKS |= {"CT", "NOTRACK", "TCPMSS", "CHECKSUM", "TTL", "HL", "TEE"}
+_MARKS = {"MARK", "CONNMARK", "SECMARK", "CONNSECMARK", "SET"}
+_CHANGES = {"CLASSIFY", "DSCP", "TOS", "ECN", "CT", "NOTRACK", "TCPMSS", "CHECKSUM", "TTL", "HL"}
 _EBTABLES_CHANGES = {"dnat", "snat", "redirect", "mark"}  # then they accept, unless told otherwise
 _NO_CONDITION = {"-j", "-g", "--reject-with", "--physdev-is-bridged"}
 
@@ -39,7 +39,7 @@ _VERDICTS = {
     **dict.fromkeys(("ACCEPT", "DNAT", "SNAT", "MASQUERADE", "REDIRECT"), Fate.ACCEPTED),
     "RETURN": Fate.RETURNED,
     **dict.fromkeys(DROPS, Fate.DROPPED),
-    **dict.fromkeys(LOGS | _MARKS, Fate.GOES_ON),
+    **dict.fromkeys(LOGS | _MARKS | _CHANGES | {"TEE"}, Fate.GOES_ON),
 }
 
 
@@ -93,6 +93,19 @@ class OtherRules:
             end = _VERDICTS.get(self._table.policies.get(name) or "RETURN", Fate.RETURNED)
             self._chains[name] = _with(self.fate(*self._table[name]), Fate.GOES_ON, end)
         return self._chains[name]
+
+
+class PossibleBlocks(OtherRules):
+    """The same, but it also counts as a drop what may only be a part of a block.
+
+    That is a mark, for which a rule elsewhere may drop, and a chain that has had a DROP in it.
+    """
+
+    def _fate_of_one(self, rule: str) -> Fate:
+        fate, name, read = super()._fate_of_one(rule), target(rule), options(rule)
+        is_a_part = name in _MARKS or "--set" in read or name in self._table.have_dropped
+        is_theirs = name != SHARED_CHAIN and self._traffic(read)
+        return fate | Fate.DROPPED if is_a_part and is_theirs else fate
 
 
 def of_filtered_taps(guests: Guests) -> Traffic:
