@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import socket
-import subprocess
 import time
 from types import SimpleNamespace
 
@@ -24,6 +23,7 @@ from scanner.neutron.host.remedies import Remedies
 from scanner.neutron.host.state import Guests
 from scanner.neutron.host.tables import Tables
 from scanner.neutron.host.wanted import Wanted, sets
+from tests.neutron.bench import mend, run
 from tests.neutron.stack import KINDS
 from tests.neutron.test_anti_spoofing import PORTS, ours, port, programs
 
@@ -32,10 +32,6 @@ __test__ = "linuxbridge" in KINDS
 
 TAP, MAC = "tap01234567-89", "fa:16:3e:00:00:01"
 GUESTS = Guests({TAP: "brqnet"}, [], [])
-
-
-def run(script):
-    return subprocess.check_output(["sh", "-ec", script], text=True, stderr=subprocess.STDOUT)
 
 
 def rule(family="IPv4", direction="ingress", **fields):
@@ -73,11 +69,6 @@ def differences(program, wanted):
     return list(in_tables(program, wanted, found, GUESTS))
 
 
-def mend(found, manager=None):
-    for action in (action for difference in found for action in difference.remedy):
-        Remedies(manager, None, None).do(action)
-
-
 def wanted_of(firewall, program):
     return Wanted(None, None, None, True).iptables(firewall, program)
 
@@ -106,7 +97,7 @@ def test_the_kernels_spelling_of_any_rule_of_neutrons_is_no_difference(firewall)
 @pytest.mark.parametrize(
     "harm",
     [
-        "iptables -F; iptables -X; iptables -t raw -F; iptables -t nat -F",
+        "for table in filter raw nat; do iptables -t $table -F; iptables -t $table -X; done",
         "iptables -R $chain 2 -j ACCEPT",
         "iptables -N $chain-x; iptables -A $chain-x -j DROP; iptables -I $chain -j $chain-x",
         "iptables -D FORWARD 2",
@@ -160,6 +151,17 @@ def test_a_table_with_a_rule_of_nfts_own_is_not_taken_for_empty(firewall):
 
     assert "cannot be read" in found.what and not found.remedy
     assert saved.read_chains("iptables", "filter", {"INPUT"}) is None
+
+
+def test_a_native_base_chain_beside_neutrons_is_no_difference_and_stops_no_repair(firewall):
+    firewall.filter_with([])
+    run("nft 'add chain ip filter own { type filter hook forward priority 5; }'")
+    wanted = wanted_of(firewall, "iptables")
+    assert not differences("iptables", wanted)
+
+    run("iptables -F FORWARD")
+    mend(differences("iptables", wanted))
+    assert "neutron-filter-top" in run("iptables -S FORWARD")
 
 
 def test_the_kernel_tells_which_chains_changed_and_a_few_are_listed_alone(firewall, programs):

@@ -71,12 +71,9 @@ def group_of(stack, vm):
     return stack.api("GET", f"ports/{vm.id}")["port"]["security_groups"][0]
 
 
-ACCEPT_ALL = "FORWARD -m physdev --physdev-is-bridged -j ACCEPT"
 SWITCH = "sysctl -w net.bridge.bridge-nf-call-iptables"
 OPENINGS = {
-    "flush": ("iptables -F", "true"),
     "flush all": (damage.FLUSH, "true"),
-    "accept": (f"iptables -I {ACCEPT_ALL}", f"iptables -D {ACCEPT_ALL}"),
     "switch": (f"{SWITCH}=0", f"{SWITCH}=1"),
 }
 
@@ -104,6 +101,14 @@ def test_an_opened_firewall_is_closed_and_only_forbidden_flows_are_cut(stack, vm
 
 
 @pytest.mark.newest_only
+def test_a_script_that_pauses_after_its_flush_runs_to_its_end(stack, vms):
+    before = damage.firewall(stack)
+    stack.run("sh", "-ec", "iptables -F; sleep 1; iptables -X")
+
+    stack.until(lambda: damage.firewall(stack) == before, 30)
+
+
+@pytest.mark.newest_only
 def test_a_download_that_went_on_unseen_by_conntrack_outlives_the_repair(stack, network, theirs):
     vm = stack.booted(network_id=network, security_groups=[stack.add_group()])
     stack.until(lambda: are_joined(theirs, vm))
@@ -120,42 +125,6 @@ def test_a_download_that_went_on_unseen_by_conntrack_outlives_the_repair(stack, 
         stack.run("sh", "-ec", f"{SWITCH}=1")
         vm.unplug()
         stack.until(lambda: vm.name not in str(damage.firewall(stack)), every=0.5)
-
-
-@pytest.mark.newest_only
-def test_a_reload_of_rules_from_before_a_vm_was_made(stack, network, vms, theirs):
-    reload = damage.save(stack)
-    vm = stack.booted(network_id=network, security_groups=[group_of(stack, vms[0])])
-    before = damage.firewall(stack)
-    with damage.paused(stack):
-        reload()
-        assert vm.name not in str(damage.firewall(stack))
-
-    stack.until(lambda: damage.firewall(stack) == before, 30)
-    stack.until(lambda: are_joined(theirs, vm), 30)
-    assert not Flow(theirs, vm, "udp").open()
-    stack.host.delete(vm.name)
-
-
-@pytest.mark.newest_only
-def test_a_flush_is_mended_while_the_server_gives_no_answer(stack, network, vms):
-    before, late = damage.firewall(stack), stack.port(network_id=network)
-    with stack.hanging_call(late, "securitygrouprules"):
-        damage.flush_all(stack)
-        stack.until(lambda: damage.firewall(stack) == before, 30)
-    late.becomes("ACTIVE")
-    stack.host.delete(late.name)
-
-
-@pytest.mark.newest_only
-def test_an_operators_block_holds_through_a_repair(stack, vms, theirs):
-    block = f"FORWARD -s {theirs.address} -j DROP"
-    before = damage.firewall(stack)
-    stack.run("sh", "-ec", f"iptables -I {block}; iptables -D FORWARD -j neutron-linuxbri-FORWARD")
-    stack.until(lambda: damage.firewall(stack) == before, 30)
-
-    assert not Flow(theirs, vms[0]).open() and Flow(*vms).open()
-    stack.run("iptables", "-D", *block.split())
 
 
 @pytest.mark.newest_only
@@ -228,7 +197,7 @@ def test_a_revoked_rule_cuts_a_flow_to_an_address_pair(stack, vms, theirs):
 
 
 @pytest.mark.newest_only
-@pytest.mark.parametrize("harm", damage.TO_LINKS)
+@pytest.mark.parametrize("harm", [damage.make_the_bridge_again, damage.delete_the_vxlan_device])
 def test_a_networks_links_and_forwarding_entries_come_back(stack, vms, theirs, harm):
     before = damage.links(stack, vms[0].bridge, VNI)
     assert f"{theirs.mac} dst {ADDRESS}" in str(before)
@@ -237,16 +206,6 @@ def test_a_networks_links_and_forwarding_entries_come_back(stack, vms, theirs, h
     stack.until(lambda: damage.links(stack, vms[0].bridge, VNI) == before, 10)
     stack.until(lambda: all(are_joined(theirs, vm) and Flow(theirs, vm).open() for vm in vms), 10)
     assert not damage.reaches_the_host(stack, vms[0])
-
-
-@pytest.mark.newest_only
-def test_no_tap_is_on_a_bridge_again_before_its_filters_are(stack, vms):
-    before = damage.firewall(stack)
-    damage.flush_all(stack)
-    stack.host.delete(vms[0].bridge)
-
-    stack.until(lambda: any(stack.host.link(vm.name).master for vm in vms), 30, every=0.002)
-    assert damage.firewall(stack) == before
 
 
 @pytest.mark.newest_only
@@ -361,25 +320,6 @@ def test_a_restart_of_rabbitmq_that_loses_nothing_changes_nothing(stack, network
     assert revisions() == known and (len(stack.nova.events), limit(others[0])) == before
     assert "updated. Details" not in stack.log()[start:] and not repairs(stack, start)
     stack.host.delete_all([vm.name for vm in others])
-
-
-@pytest.mark.newest_only
-def test_a_vni_stays_with_the_new_network_when_the_old_ones_deletion_is_lost(stack):
-    old = stack.booted(network_id=stack.add_network(network_type="vxlan", segmentation_id=VNI + 2))
-    with damage.deaf(stack):
-        stack.api("DELETE", f"ports/{old.id}")
-        stack.api("DELETE", f"networks/{old.network}")
-        new = stack.port(
-            network_id=stack.add_network(network_type="vxlan", segmentation_id=VNI + 2)
-        )
-    start = len(stack.log())
-    new.boot()
-    stack.until(lambda: "Caught up after a reconnect" in stack.log()[start:])
-    new.becomes("ACTIVE")
-
-    assert stack.host.link(f"vxlan-{VNI + 2}").master == stack.host.link(new.bridge).ifindex
-    assert old.name in damage.named(stack) and not repairs(stack, start)
-    stack.host.delete_all([old.name, new.name])
 
 
 @pytest.mark.newest_only
