@@ -26,6 +26,7 @@ For a fault:
 - The firewall's `filter_defer_apply_off`, in `failures`: a failed update's cuts are lost. It then
   sets `_pre_defer_filtered_ports` and its like, and calls
   `_remove_conntrack_entries_from_sg_updates`.
+- `execute` of the firewall's conntrack manager, in `conntrack`: a cut that fails is forgotten.
 - The ipset manager's `ipset_sets`, which `writer` keeps free of duplicates: a repair would bring
   back a member that has left.
 - The QoS extension's `_process_update_policy`, in `qos`: it ignores a policy that is being pulled.
@@ -53,6 +54,7 @@ It calls or reads, in private:
 - `_update_security_group_info` of the security group agent, in `writer`, and the firewall's
   `_remove_conntrack_entries_from_port_deleted`, in `filters`.
 - The firewall's `_split_sgr_by_ethertype` and `_convert_sg_rule_to_iptables_args`, in `refusals`.
+- Those two and `_expand_sg_rule_with_remote_ips`, in `status.rules`, to put rules into words.
 - The QoS extension's `policy_map`, its lock and its `_process_update_policy`, in `qos`.
 - The source of the loop's and that agent's steps, in `foreign`, to tell whether we know them.
 - Each RPC listener's channel, through `_poll_style_listener`, in `rabbitmq`.

@@ -153,8 +153,8 @@ class Kernel:
         return json.loads(json.dumps(function(*json.loads(json.dumps(arguments)))))
 
     def execute(self, command, process_input=None, **_):
-        program, *words = command
-        if isinstance(output := self.outputs.get(" ".join(command)), Exception):
+        program, *words = map(str, command)
+        if isinstance(output := self.outputs.get(" ".join([program, *words])), Exception):
             raise output
         if output is not None or program == "nft" or "-legacy" in program:
             return output or ""
@@ -167,6 +167,8 @@ class Kernel:
         elif "-batch" in words:
             for line in process_input.splitlines():
                 self._change_entry(*line.split())
+        elif program == "conntrack":
+            self.may_fail(program)
         elif program == "ip":
             self._ip_link(*(word for word in words[1:] if word != "dev"))
         else:

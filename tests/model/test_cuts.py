@@ -156,3 +156,13 @@ def test_a_restart_cuts_only_for_ports_that_have_lost_something(cloud, ports, ta
 
     assert (key not in table) == is_cut
     assert len(cloud.kernel.checked_flows) == len(ports) * is_cut
+
+
+def test_a_cut_of_neutrons_own_that_fails_is_made_up_for(cloud, ports, table):
+    key, firewall = table.open(FAR, ports[0].address, 80), cloud.loop.sg_agent.firewall
+    cloud.kernel.fails["conntrack"] = 1
+    rule = {"ethertype": "IPv4", "direction": "ingress", "protocol": "tcp"}
+    firewall.ipconntrack._delete_conntrack_state([firewall.filtered_ports[ports[0].device]], rule)
+    cloud.run(1)
+
+    assert key not in table and cloud.kernel.checked_flows == [ports[0].address]

@@ -564,3 +564,12 @@ def test_a_hole_that_no_repair_closes_is_closed_by_a_new_member_as_under_stock(c
     cloud.server.add(Port(99, "net1", ["web"]))
     cloud.run(3)
     assert forward(netfilter)[-2:] == [EXCEPTION, BLOCK]
+
+
+@pytest.mark.parametrize("way", ["-j", "-g"])
+def test_lost_jumps_go_below_a_list_of_allowed_addresses(cloud, netfilter, way):
+    jumps, only = list(forward(netfilter)), ["-A only -s 10.9.0.1/32 -j RETURN", "-A only -j DROP"]
+    netfilter.change("iptables", "filter", "-N only", *only, "-F FORWARD", f"-A FORWARD {way} only")
+    cloud.run(1)
+
+    assert forward(netfilter) == [f"{way} only", *jumps]

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import socket
+import subprocess
 import time
 from types import SimpleNamespace
 
@@ -162,6 +163,19 @@ def test_a_native_base_chain_beside_neutrons_is_no_difference_and_stops_no_repai
     run("iptables -F FORWARD")
     mend(differences("iptables", wanted))
     assert "neutron-filter-top" in run("iptables -S FORWARD")
+
+
+@pytest.mark.parametrize("text", ["office\n", 'a "b\nCOMMIT\n*raw\n-A c', "d\\\n\re\u2028'"])
+def test_a_newline_in_another_programs_comment_hides_no_rule(firewall, text):
+    firewall.filter_with([])
+    run("iptables -I FORWARD -s 10.9.0.1 -j ACCEPT")
+    for chain in ("INPUT", "FORWARD 2"):
+        words = f"iptables -I {chain} -s 10.9.0.2 -j DROP -m comment --comment".split()
+        subprocess.run([*words, text], check=True)
+    (found,) = differences("iptables", wanted_of(firewall, "iptables"))
+
+    assert "undo a block" in found.advice and not found.remedy
+    assert len(saved.read_chains("iptables", "filter", {"FORWARD"})["FORWARD"]) == 4
 
 
 def test_the_kernel_tells_which_chains_changed_and_a_few_are_listed_alone(firewall, programs):

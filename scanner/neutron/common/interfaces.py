@@ -98,6 +98,8 @@ class Ipsets(Protocol):
 
 
 class Conntrack(Protocol):
+    filtered_ports: dict[str, Record]
+    execute: Callable[..., object]
     _process: Callable[..., None]
 
     def get_device_zone(self, port: Record, create: bool) -> int | None: ...

@@ -107,3 +107,18 @@ def _single(address: str, family: str) -> str:
         return socket.inet_ntop(_FAMILIES[family], socket.inet_pton(_FAMILIES[family], address))
     except OSError:
         return ANY
+
+
+def note_failed_cuts(manager: Conntrack, review: Callable[[list[str]], None]) -> None:
+    """Give `review` the devices of each `conntrack -D` that fails, which Neutron only logs."""
+    stock = manager.execute
+
+    def execute(command: list[object], **how: object) -> object:
+        try:
+            return stock(command, **how)
+        except RuntimeError:
+            ports = manager.filtered_ports.copy()
+            review([d for d in ports if not set(command).isdisjoint(ports[d].get("fixed_ips", ()))])
+            raise
+
+    manager.execute = execute

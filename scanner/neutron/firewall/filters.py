@@ -102,6 +102,7 @@ class Filters:
         applies.watch(firewall.iptables, lambda: self.queue_review(firewall.filtered_ports, True))
         if self._is_linuxbridge:
             conntrack.sift_clean_ups(firewall.ipconntrack, self.queue_review)
+            conntrack.note_failed_cuts(firewall.ipconntrack, self.queue_review)
             teardown.remove_chains_in_one_pass(firewall)
         self._start = Start(firewall, devices)
 

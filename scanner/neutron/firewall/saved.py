@@ -16,6 +16,7 @@ LOG = logging.getLogger(__name__)
 
 # A table that only "contains incompatible base-chains" is printed all the same.
 _UNPRINTED = re.compile(r"^# Table `(\w+)' is incompatible", re.MULTILINE)
+_QUOTED = re.compile(r' "[^"\\]*(?:\\.[^"\\]*)*"', re.DOTALL)
 
 
 class SavedTable(dict[str, list[str]]):
@@ -44,11 +45,20 @@ def read_tables(program: str, is_nft: bool) -> tuple[Tables, dict[str, str]]:
         text = root.execute(["ebtables-nft-save"])
     else:
         text = _as_saved(root.execute(["ebtables", "-t", "nat", "--concurrent", "-L"]))
-    tables: Tables = {}
-    for name, lines in re.findall(r"^\*(\w+)\n((?:[:-].*\n)*)", text, re.M):
-        tables[name] = _chains(lines, program)
     why = "it holds a rule that only nft can show, so delete that one with nft"
-    return tables, dict.fromkeys(_UNPRINTED.findall(text), why)
+    tables, unreadable = Tables(), dict.fromkeys(_UNPRINTED.findall(text), why)
+    for name, lines in split_tables(text):
+        if program == EBTABLES or "\nCOMMIT\n" in f"\n{lines}":
+            tables[name] = _chains(lines, program)
+        else:
+            unreadable[name] = "its listing is cut short"
+    return tables, unreadable
+
+
+def split_tables(text: str) -> list[tuple[str, str]]:
+    """Return the name and the lines of each table in a saved text, with each rule on one line."""
+    _, *parts = re.split(r"^\*(\w+)\n", _on_one_line(text), flags=re.MULTILINE)
+    return list(zip(parts[::2], parts[1::2]))
 
 
 def read_chains(program: str, table: str, chains: set[str]) -> SavedTable | None:
@@ -59,7 +69,7 @@ def read_chains(program: str, table: str, chains: set[str]) -> SavedTable | None
     except RuntimeError as error:
         LOG.debug("Cannot list single chains: %s", describe(error))
         return None
-    found = _chains(re.sub(r"^-[NP] ", ":", text, flags=re.M), program)
+    found = _chains(re.sub(r"^-[NP] ", ":", _on_one_line(text), flags=re.M), program)
     return found if found.keys() == chains and not _UNPRINTED.search(text) else None
 
 
@@ -83,9 +93,14 @@ def parse_sets(text: str) -> dict[str, dict[str, bool]]:
     return sets
 
 
+def _on_one_line(text: str) -> str:
+    """A comment or a log prefix may hold a newline, which is saved as it is."""
+    return _QUOTED.sub(lambda quoted: quoted[0].replace("\n", " "), text)
+
+
 def _chains(lines: str, program: str) -> SavedTable:
     table = SavedTable()
-    for line in lines.splitlines():
+    for line in lines.split("\n"):
         if line.startswith(":"):
             name, policy, *_ = [*line[1:].split(), ""]
             table[name], table.policies[name] = [], policy
@@ -102,7 +117,7 @@ def _chains(lines: str, program: str) -> SavedTable:
 def _as_saved(listing: str) -> str:
     """ebtables-legacy has no dependable program for saving."""
     lines, chain = ["*nat"], ""
-    for line in listing.splitlines():
+    for line in _on_one_line(listing).split("\n"):
         if header := re.match(r"Bridge chain: (\S+), entries: \d+, policy: (\w+)", line):
             chain = header[1]
             lines.append(f":{chain} {header[2]}")

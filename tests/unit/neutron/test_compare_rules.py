@@ -192,7 +192,10 @@ WHOLE = OWN["n-ia"]
         ([INVALID, *WHOLE], [], None),
         ([BLOCK], ["lacks 4 of its rules"], [BLOCK, *WHOLE]),
         ([SSH, BLOCK, FALLBACK], ["lacks 2 of its rules"], [SSH, BLOCK, *WHOLE[1:]]),
-        ([ACCEPT, BLOCK, *WHOLE], [f'has "{ACCEPT}"'], [BLOCK, *WHOLE]),
+        (["-j ACCEPT", BLOCK, *WHOLE], ['has "-j ACCEPT"'], [BLOCK, *WHOLE]),
+        ([BLOCK, ACCEPT, *WHOLE], [f'has "{ACCEPT}"'], [BLOCK, *WHOLE]),
+        # An exception to a block is only named.
+        ([ACCEPT, BLOCK, *WHOLE], [f'has "{ACCEPT}"'], None),
         # What may both drop and accept is only named.
         (["-j mixed", *WHOLE], ['has "-j mixed"'], None),
         (["-g drops", *WHOLE], ['has "-g drops"'], None),

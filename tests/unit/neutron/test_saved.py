@@ -146,7 +146,7 @@ FRIENDS = "-m set --match-set NIPv4a src -j RETURN"
 
 def left_by_the_last_agent(chains):
     rules = "".join(f"-A n-{chain} {rule}\n" for chain in chains for rule in chains[chain])
-    return f"*filter\n-A n-sg-chain --physdev-out tapa -j n-ia\n{rules}"
+    return f"*filter\n-A n-sg-chain --physdev-out tapa -j n-ia\n{rules}COMMIT\n"
 
 
 @pytest.mark.parametrize("chain", ["ia", "oa"])
@@ -222,3 +222,11 @@ def test_without_a_firewall_or_a_tap_nothing_is_read(outputs, arguments):
     start = Start(*arguments)
 
     assert start.inherited == start.end_for({"tapa"}) == set()
+
+
+def test_a_table_whose_listing_is_cut_short_is_not_taken_for_empty(outputs):
+    outputs["iptables-save"] = SAVED.replace("COMMIT\n*raw", "*raw")
+
+    tables, unreadable = saved.read_tables("iptables", is_nft=True)
+
+    assert list(tables) == ["raw"] and "cut short" in unreadable["filter"]

@@ -67,6 +67,8 @@ class OtherRules:
 
     def is_catch_all_drop(self, rule: str) -> bool:
         """Tell whether it drops all new connections alike, as a firewall's last rule does."""
+        if self.fate(f"-j {target(rule)}") & (Fate.GOES_ON | Fate.RETURNED):
+            return False  # it lets some go on, as a list of allowed addresses does
         rules = [rule]
         for chain in reachable(self._table, [target(rule)], self._prefixes):
             rules += self._table.get(chain, ())

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from scanner.core.text import describe
 from scanner.neutron.common import root
+from scanner.neutron.firewall.saved import split_tables
 from scanner.neutron.firewall.spelling import Options, options
 
 _FAMILIES = {"iptables": "ip", "ip6tables": "ip6", "ebtables": "bridge"}
@@ -158,7 +159,7 @@ def _from_nft(rule: str) -> Options:
 
 def parse_saved(text: str, program: str, family: str) -> Iterator[Table]:
     """Leave out Neutron's chains, and the jumps to them."""
-    for name, lines in re.findall(r"^\*(\w+)\n((?:[:-].*\n)*)", text, re.M):
+    for name, lines in split_tables(text):
         chains, has_neutrons = {}, False
         for chain, policy in re.findall(rf"^:(?!{_NEUTRONS})(\S+) (\S+)", lines, re.M):
             hook = chain.lower() if chain in _HOOKS else None
