@@ -119,8 +119,7 @@ class Backlog:
     def add_group_change(self) -> None:
         """Queue a REFRESH, unless one is waiting already."""
         if not self._queues[Kind(Step.REFRESH, False, ALL)]:
-            work = Work(_GROUPS, self._clock(), number=next(self._numbers))
-            self._add(work, [Step.REFRESH], Patience.PROMPT)
+            self._add(Work(_GROUPS, self._clock()), [Step.REFRESH], Patience.PROMPT)
 
     def take(self, size_of: Callable[[Kind], int]) -> tuple[Step, list[Work]] | None:
         """Return the next batch. `size_of` gives its most devices, or 0 if it must wait."""

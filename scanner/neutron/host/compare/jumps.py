@@ -59,7 +59,7 @@ def in_jumps(
         if not (what := _find_fault(chain, jumps, guard)):
             continue
         commands, rules = _write_commands(chain, jumps, _choose_place(chain, jumps, guard))
-        chains[name] = _Chain(name, rules, wanted.prefixes) if commands else chain
+        chains[name] = _Chain(name, rules, wanted.prefixes)
         is_lost = not _are_in_order(chain, jumps)
         taps = [jumps.tap] if jumps.tap else guests.all_taps if is_lost else list(guests.taps)
         yield Fault(name, what, taps, [f"-N {name}", *commands] if is_missing else commands)
