@@ -281,10 +281,10 @@ def test_a_step_that_has_been_ended_is_not_ended_again(backlog):
 def test_a_device_that_is_gone_is_reported_once_more(backlog):
     backlog.add_removal("a")
 
-    assert not backlog.has_untried_work() and steps(backlog) == [Step.DOWN]
+    assert not backlog.has_untried_work() and work(backlog) == (Step.DOWN, ["a"])
 
 
-def test_group_changes_share_a_refresh_until_that_has_begun(backlog):
+def test_group_changes_share_a_refresh_until_that_has_begun(backlog, clock):
     backlog.add_updates(["a"], [Step.FETCH])
     backlog.add_group_change()
     backlog.add_group_change()
@@ -293,6 +293,7 @@ def test_group_changes_share_a_refresh_until_that_has_begun(backlog):
     backlog.add_group_change()
     backlog.done(refresh)
 
+    assert (refresh.name, refresh.since) == ("the security groups", clock.now)
     assert [step, *steps(backlog)] == [Step.REFRESH, Step.REFRESH, Step.FETCH]
 
 
@@ -489,3 +490,40 @@ def test_a_device_that_has_failed_has_been_tried(backlog):
 
 def test_what_a_step_can_say():
     assert SomeFailedError({"a": "why"}).causes == {"a": "why"} and NotYetError(2).seconds == 2
+
+
+def test_work_that_came_together_keeps_its_order(backlog):
+    backlog.add_updates("aba", [Step.FETCH])
+
+    assert names(backlog) == ["a", "b"]
+
+
+def test_half_of_an_odd_batch_is_the_smaller_one(backlog):
+    backlog.add_updates("abc", [Step.FETCH])
+    backlog.split(take(backlog)[1])
+
+    assert work(backlog) == (Step.FETCH, ["a"])
+
+
+def test_filters_that_wait_to_be_lost_hold_up_no_later_work(backlog, clock):
+    backlog.add_updates(["held up"], [Step.FETCH])
+    scan(backlog, removed=["gone"])
+    backlog.done(*backlog.take(lambda kind: kind.is_gone)[1])
+    clock.now += 400
+    backlog.add_updates(["later"], [Step.WIRE])
+
+    assert backlog.take(lambda kind: kind.step is not Step.FETCH)[0] is Step.WIRE
+
+
+def test_another_thread_may_look_just_as_the_last_step_ends(backlog):
+    running(backlog, Step.FETCH).running = None
+
+    assert backlog.waiting() == {}
+
+
+def test_a_device_that_only_needs_its_filters_again_is_not_fetched(backlog):
+    device = running(backlog, Step.FILTER)
+    backlog.add_updates(["a"], [Step.FILTER])
+    backlog.done(device)
+
+    assert backlog.take(lambda kind: kind.step is not Step.FILTER) is None

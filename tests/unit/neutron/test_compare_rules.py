@@ -33,6 +33,7 @@ THEIRS = {
     "drops": [BLOCK, "-j LOG", "-j RETURN"],
     "accepts": ["-j ACCEPT"],
     "mixed": [BLOCK, ACCEPT],
+    "harmless": [f"-j {name}" for name in sorted({*others.LOGS, *others.DROPS, "RETURN"})],
     "empty": [],
     "nested": ["-j drops"],
     "loop": ["-j loop"],
@@ -190,6 +191,7 @@ WHOLE = OWN["n-ia"]
         # What only drops or logs stays, and keeps its place in a repair.
         ([BLOCK, "-j LOG", "-j nested", "-j empty", *WHOLE], [], None),
         ([INVALID, *WHOLE], [], None),
+        (["-j harmless", *WHOLE], [], None),
         ([BLOCK], ["lacks 4 of its rules"], [BLOCK, *WHOLE]),
         ([SSH, BLOCK, FALLBACK], ["lacks 2 of its rules"], [SSH, BLOCK, *WHOLE[1:]]),
         (["-j ACCEPT", BLOCK, *WHOLE], ['has "-j ACCEPT"'], [BLOCK, *WHOLE]),
@@ -311,6 +313,16 @@ FORWARD = {
     "lost, below a block": ([BLOCK], LOST, [BLOCK, TOP, JUMP]),
     "lost, above an accept": ([BLOCK, ACCEPT], LOST, [BLOCK, TOP, JUMP, ACCEPT]),
     "lost, above a catch-all": ([BLOCK, "-j rejects"], LOST, [BLOCK, TOP, JUMP, "-j rejects"]),
+    "lost, with an accept and a catch-all": (
+        [ACCEPT, "-j DROP"],
+        LOST,
+        [TOP, JUMP, ACCEPT, "-j DROP"],
+    ),
+    "lost, with a copy below a catch-all": (
+        [TOP, "-j DROP", TOP],
+        LOST,
+        [TOP, JUMP, "-j DROP", TOP],
+    ),
     "lost, with only a catch-all": (["-j DROP"], LOST, [TOP, JUMP, "-j DROP"]),
     "lost, below a drop that was above": (["-j DROP", TOP], LOST, ["-j DROP", TOP, JUMP]),
     "lost, with a block below an accept": ([ACCEPT, BLOCK], LOST, [ACCEPT, BLOCK, TOP, JUMP]),
@@ -387,6 +399,16 @@ def test_a_built_in_chain_is_never_made_and_a_jump_in_its_place_is_not_touched()
 
     assert in_no_table.commands == [f"-I FORWARD 1 {TOP}", f"-I FORWARD 2 {JUMP}"]
     assert half.commands == [f"-D FORWARD {JUMP}", f"-I FORWARD 2 {JUMP}"]
+
+
+def test_jumps_that_are_left_follow_a_lost_first_one():
+    jumps = [TOP, "-j n-local", JUMP]
+    wanted = WANTED._replace(jumps=[Jumps("FORWARD", jumps)])
+    kernel = table({"FORWARD": [*jumps[1:], ACCEPT]})
+
+    faults = in_jumps(wanted, kernel, ["FORWARD"], True, GUESTS)
+
+    assert after(faults, kernel)["FORWARD"] == [*jumps, ACCEPT]
 
 
 A, B = "-i tapa -j n-a", "-i tapb -j n-b"
@@ -564,3 +586,25 @@ def test_what_is_only_named(changes, subject, words, taps, is_hole):
     assert (found.subject, sorted(found.taps)) == (f"iptables {subject}", taps)
     assert (found.remedy, found.is_hole) == ((), is_hole)
     assert f'"{words}"' in found.what and "iptables" in found.what and found.advice
+
+
+def test_a_block_is_named_beside_a_hole():
+    found = differences(filter={"neutron-filter-top": [ACCEPT], "n-ia": ["-j DROP", *WHOLE]})
+
+    assert [each.is_hole for each in found] == [True, False]
+
+
+def test_each_branch_of_other_programs_chains_is_followed_but_not_neutrons():
+    found = others.reachable(SOUND, ["accepts", "nested", "back"], ("n-",))
+
+    assert found == {
+        "accepts",
+        "nested",
+        "drops",
+        "back",
+        "n-local",
+        "ACCEPT",
+        "DROP",
+        "LOG",
+        "RETURN",
+    }

@@ -93,6 +93,12 @@ def test_single_chains_are_read_whole_or_not_at_all(outputs, chain, printed, rea
     assert saved.read_chains("iptables", "filter", {chain}) == read
 
 
+def test_a_single_chain_that_is_not_built_in_has_no_policy(outputs):
+    outputs["iptables-restore --noflush", "*nat\n-S a\nCOMMIT\n"] = "-N a\n"
+
+    assert not saved.read_chains("iptables", "nat", {"a"}).policies["a"]
+
+
 @pytest.mark.parametrize(("names", "printed"), [(["a", "b"], "two"), (["a", "gone"], "all")])
 def test_all_sets_are_read_only_if_one_is_gone(outputs, names, printed):
     outputs.update({("ipset restore", "save a\nsave b\n"): "two", "ipset save": "all"})

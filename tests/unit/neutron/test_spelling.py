@@ -99,6 +99,13 @@ def test_member(neutrons, ipsets):
     assert member(neutrons) == member(ipsets) == ipsets
 
 
+@pytest.mark.parametrize("address", ["10.0.0.1/32", "2001:db8::1/128"])
+def test_a_single_member_is_not_parsed_as_a_group_may_have_thousands(monkeypatch, address):
+    monkeypatch.delattr("ipaddress.ip_network")
+
+    assert member(address) == address.partition("/")[0]
+
+
 @pytest.mark.parametrize(
     ("addresses", "inside", "outside", "is_single"),
     [
