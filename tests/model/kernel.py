@@ -30,7 +30,7 @@ class Kernel:
         self.qdisc_kinds = collections.defaultdict(dict)
         self.altnames = {}  # each with its link's name
         self.unreachable = set()  # far hosts
-        self.files = {}  # numbers under /proc and /sys, by path
+        self.files = {"/sys/module/vxlan/parameters/udp_port": 8472}  # numbers, by path
         self.neighbour_limits = []
         self.outputs = {}  # what a command prints, or the error that it raises
         self.switches = {"iptables": 1, "ip6tables": 1}

@@ -32,3 +32,11 @@ def test_it_always_fits_the_servers_column(theirs):
 
         assert len(json.dumps(configuration)) <= 4095
         assert len(configuration["mappings"]) == theirs
+
+
+@pytest.mark.parametrize(("verdict", "why"), [(heartbeat.SOUND, None), ("no luck", "no luck")])
+def test_it_carries_the_verdict(verdict, why):
+    configuration = {}
+    heartbeat.update(configuration, {}, None, {}, {}, verdict)
+
+    assert (configuration["scanner_sound"], configuration["scanner_why"]) == (not why, why)

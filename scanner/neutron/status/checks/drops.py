@@ -75,6 +75,13 @@ class Walker:
         return {"DROP": (name, ""), "RETURN": None}.get(table.chains[name].policy, _UNSURE)
 
 
+def can_drop(table: Table) -> bool:
+    return any(
+        chain.policy == "DROP" or any(rule.options.get("-j") in _DROPS for rule in chain.rules)
+        for chain in table.chains.values()
+    )
+
+
 def _matches(rule: Options, packets: Packets) -> bool | None:
     result: bool | None = True
     for flag, values in rule.items():

@@ -16,12 +16,15 @@ _LOSSY_QDISCS = {"netem", "blackhole", "plug"}
 # These only share out a link, and hold nothing back while it has room. libvirt sets "noqueue".
 _FAIR_QDISCS = {"noqueue", "mq", "pfifo_fast", "fq", "fq_codel", "fq_pie", "sfq"}
 _LIMIT_QDISCS = {"tbf", "ingress", "htb"}  # those of Neutron's QoS
+_USUAL_QDISCS = {"htb", "ingress", "clsact"}  # libvirt's, for a flavor's quota, and BPF programs'
 
 
 def carrier(facts: Facts) -> Iterator[Finding]:
     if not facts.manager:  # a macvtap has the carrier of the link under it
         return
-    if taps := [tap for tap, each in facts.taps.items() if not each.link.carrier]:
+    silent = (tap for tap, each in facts.taps.items() if not each.link.carrier)
+    # The standby of an HA router keeps its ends down.
+    if taps := [tap for tap in silent if "router" not in facts.ports[tap].details["device_owner"]]:
         what = "its tap has no carrier, so nothing is at its other end; see whether its guest runs"
         yield Finding("carrier", what, taps)
 
@@ -72,10 +75,10 @@ def qdiscs(facts: Facts) -> Iterator[Finding]:
         name, kinds = each.link.name, set(found.get(each.link.ifindex, {}).values()) - _FAIR_QDISCS
         if kinds and (facts.policies.of(facts.ports[tap].details) or not facts.is_at_rest(tap)):
             kinds -= _LIMIT_QDISCS
-        if harmful := kinds & {*_LOSSY_QDISCS, "tbf"}:
+        if harmful := kinds - _USUAL_QDISCS:
             what = f"the tap {name} has a {listing(harmful)} qdisc that is not Neutron's; {advice}"
             yield Finding(f"the qdisc of {name}", what, [tap])
-        elif kinds:  # as libvirt's, for a flavor with a bandwidth quota
+        elif kinds:
             what = f"a qdisc that is not Neutron's may slow or drop its frames: {listing(kinds)}"
             yield Finding(f"the qdisc {listing(kinds)}", what, [tap], Fails.NOTHING)
     for segment in facts.segments:
@@ -117,12 +120,12 @@ def uplinks(facts: Facts) -> Iterator[Finding]:
         elif segment.kind == "vxlan" and uplink.number not in (None, number):
             found, wanted = f"VNI {uplink.number}", f"VNI {number}"
         elif segment.kind == "vxlan" and manager.vxlan_mode == "multicast_flooding":
-            found = f"the multicast group {uplink.group}" if uplink.group else "no multicast group"
-            wanted = f"the multicast group {manager.get_vxlan_group(number)}"
+            found = f"the group {uplink.group}" if uplink.group else "no multicast group"
+            wanted = f"the group {manager.get_vxlan_group(number)}"
         else:
             continue
         if found != wanted:
-            what = f"{name} has {found}, and not {wanted}; delete it, and it is made again"
+            what = f"{name} has {found}, where it needs {wanted}; delete it, to have it made again"
             yield Finding(f"the segment of {name}", what, segment.taps)
 
 

@@ -74,7 +74,11 @@ def zones(facts: Facts) -> Iterator[Finding]:
         tracked = [tap for tap in segment.taps if first.get(tap) == "zone"]
         bridge, subject = segment.bridge or "", f"the zone of network {segment.id}"
         if bridge == bridge_of(segment.id) and first.get(bridge) == "notrack":
-            stateless = [tap for tap in segment.filtered if first.get(tap) == "notrack"]
+            stateless = [
+                tap
+                for tap, record in firewall.filtered_ports.items()
+                if record["network_id"] == segment.id and first.get(tap) == "notrack"
+            ]
             what = (
                 f"Neutron's rule for the stateless [{listing(stateless, 3)}] stops connection "
                 f"tracking on all of {bridge}, so replies to its stateful ports are dropped; "

@@ -11,7 +11,7 @@ from scanner.neutron.status.checks import drops
 from scanner.neutron.status.checks.drops import Packets, is_address, is_link, is_mac, is_new
 from scanner.neutron.status.checks.facts import Facts
 from scanner.neutron.status.checks.finding import Finding
-from scanner.neutron.status.checks.rulesets import Table
+from scanner.neutron.status.checks.rulesets import Chain, Table
 
 _BRIDGED = "prerouting", "forward", "postrouting"  # the hooks that a guest's frames pass
 _LOCAL = "input", "output"  # and those that tunnels pass too
@@ -51,7 +51,9 @@ def tunnels(facts: Facts) -> Iterator[Finding]:
 
 
 def guests(facts: Facts) -> Iterator[Finding]:
-    if not any(_busy_chains(table, _BRIDGED) for table in facts.tables):
+    if not any(
+        _busy_chains(facts, table, _BRIDGED) for table in filter(drops.can_drop, facts.tables)
+    ):
         return
     traffic = (
         each
@@ -69,7 +71,7 @@ def other_tables(facts: Facts) -> Iterator[Finding]:
     places = [
         f"{', '.join(names)} in {table.name}"
         for table in facts.tables
-        if (names := _busy_chains(table, hooks))
+        if (names := _busy_chains(facts, table, hooks))
     ]
     if places and facts.ports:
         what = f"other programs' rules may see guests' traffic: {'; '.join(places)}"
@@ -77,18 +79,20 @@ def other_tables(facts: Facts) -> Iterator[Finding]:
         yield Finding("other programs' rules", f"{what}; {advice}", list(facts.ports))
 
 
-def _busy_chains(table: Table, hooks: Collection[str]) -> list[str]:
-    """Return the chains at `hooks` that do anything."""
-    return [
-        name
-        for name, chain in table.chains.items()
-        if chain.hook in hooks
-        and (chain.rules or (chain.policy == "DROP" and not _is_neutrons(table, name)))
-    ]
+def _busy_chains(facts: Facts, table: Table, hooks: Collection[str]) -> list[str]:
+    """Return the chains at `hooks` that do anything before Neutron has accepted a packet."""
+
+    def is_busy(name: str, chain: Chain) -> bool:
+        if _is_neutrons(facts, table, name):
+            return bool(table.above_neutrons)
+        return bool(chain.rules) or chain.policy == "DROP"
+
+    return [name for name, c in table.chains.items() if c.hook in hooks and is_busy(name, c)]
 
 
-def _is_neutrons(table: Table, chain: str) -> bool:
-    return table.has_neutrons_forward and chain == "FORWARD"
+def _is_neutrons(facts: Facts, table: Table, chain: str) -> bool:
+    """The comparison of the tables names what blocks a port there."""
+    return bool(facts.firewall) and table.above_neutrons is not None and chain == "FORWARD"
 
 
 def _family(address: str) -> str:
@@ -126,10 +130,12 @@ def _is_ethertype(wanted: str) -> drops.Test:
 
 def _sure_drops(facts: Facts, traffic: list[_Traffic]) -> Iterator[Finding]:
     walker = drops.Walker()
-    for table in facts.tables:
+    for table in filter(drops.can_drop, facts.tables):
         families = ("ip", "ip6") if table.family == "inet" else (table.family,)
         starts = [
-            c for c in _busy_chains(table, (*_BRIDGED, *_LOCAL)) if not _is_neutrons(table, c)
+            c
+            for c in _busy_chains(facts, table, (*_BRIDGED, *_LOCAL))
+            if not _is_neutrons(facts, table, c)
         ]
         for start, each in ((start, each) for start in starts for each in traffic):
             is_seen = each.family in families and table.chains[start].hook in each.hooks

@@ -16,7 +16,7 @@ from scanner.neutron.firewall.spelling import Options, options
 _FAMILIES = {"iptables": "ip", "ip6tables": "ip6", "ebtables": "bridge"}
 _THEIR_TABLES = "raw", "mangle", "nat", "filter", "security", "broute"  # of those programs
 _HOOKS = "PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"
-_NEUTRONS, _TRACES = "neutron", "l2-scanner-trace-"  # how their names start
+_TRACES = "l2-scanner-trace-"  # how the names of its tables start
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)  # nft reads its arguments as commands
 
 _VALUE = r'(\{[^}]*\}|"[^"]*"|[^\s!@]\S*)(?= |$)'
@@ -52,7 +52,7 @@ class Table(NamedTuple):
     name: str  # for people
     family: str  # as nft has them
     chains: dict[str, Chain]
-    has_neutrons_forward: bool = False  # its FORWARD is the comparison's business
+    above_neutrons: int | None = None  # the rules in FORWARD before its jump, if it has that
 
 
 @dataclasses.dataclass
@@ -160,16 +160,23 @@ def _from_nft(rule: str) -> Options:
 def parse_saved(text: str, program: str, family: str) -> Iterator[Table]:
     """Leave out Neutron's chains, and the jumps to them."""
     for name, lines in split_tables(text):
-        chains, has_neutrons = {}, False
-        for chain, policy in re.findall(rf"^:(?!{_NEUTRONS})(\S+) (\S+)", lines, re.M):
+        chains, above_neutrons, own = {}, None, _neutrons_chains()
+        for chain, policy in re.findall(rf"^:(?!{own})(\S+) (\S+)", lines, re.M):
             hook = chain.lower() if chain in _HOOKS else None
             chains[chain] = Chain([], policy if policy != "-" else "RETURN", hook)
-        for chain, rule in re.findall(rf"^-A (?!{_NEUTRONS})(\S+) (.*)", lines, re.M):
-            if f"-j {_NEUTRONS}" in rule:
-                has_neutrons |= chain == "FORWARD" and name == "filter"
-            elif chain in chains and not (has_neutrons and chain == "FORWARD"):
+        for chain, rule in re.findall(rf"^-A (?!{own})(\S+) (.*)", lines, re.M):
+            if not re.search(f"-j (?:{own})", rule) and chain in chains:
                 chains[chain].rules.append(Rule(rule.strip(), options(rule)))
-        yield Table(f"the {name} table of {program}", family, chains, has_neutrons)
+            elif (name, chain) == ("filter", "FORWARD") and chain in chains:
+                above_neutrons = len(chains[chain].rules)
+        yield Table(f"the {name} table of {program}", family, chains, above_neutrons)
+
+
+def _neutrons_chains() -> str:
+    """Return a pattern for their names. Those of iptables are named after the agent's program."""
+    from neutron.agent.linux import iptables_manager
+
+    return f"neutron|{re.escape(iptables_manager.binary_name)}"
 
 
 def _as_saved(table: str, listed: str) -> str:
