@@ -120,8 +120,7 @@ class _Check:
         ours = _distribution("l2-scanner")
         if not (ours and any(point.group == _EXTENSIONS for point in ours.entry_points)):
             self.obstacles.append(f"l2-scanner is not installed for {sys.executable}")
-        module = Path(scanner.__file__)
-        if not (module.stat().st_mode & stat.S_IROTH) and module.stat().st_uid == 0:
+        if _is_roots_alone(module := Path(scanner.__file__)):
             self.obstacles.append(f"only root can read {module.parent}; install it with umask 022")
         try:
             scanner.DeviceScanner().close()
@@ -233,6 +232,11 @@ def _distribution(name: str) -> importlib.metadata.Distribution | None:
         return importlib.metadata.distribution(name)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _is_roots_alone(path: Path) -> bool:
+    found = path.stat()
+    return not (found.st_uid or found.st_gid or found.st_mode & stat.S_IROTH)
 
 
 def _which(program: str) -> str | None:
