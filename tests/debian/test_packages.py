@@ -90,7 +90,8 @@ def check_the_log(debian):
 
 
 def check_the_host(debian):
-    return debian.run(f"{step('--check').strip()} || echo failed")
+    without_waiting = step("--check").strip().replace("--wait 300", "--wait 0")
+    return debian.run(f"{without_waiting} || echo failed")
 
 
 def check_for_build(debian):
@@ -142,6 +143,7 @@ def test_the_switch_with_running_ports_and_the_way_back(stack, debian):
 
     debian.run(step("apt install ./"))
     debian.set(AGENT_INI, "agent", "extensions = l2_scanner")
+    assert f"{scanner.__version__} will load" in debian.run(f"{step('check-config').strip()} || :")
     restart(debian, scanner.__version__)
     assert vm.status() == unfiltered.status() == "ACTIVE"
     assert rules(stack, vm) == stock_rules and "unplugged" not in vm.news()
