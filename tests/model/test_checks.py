@@ -348,9 +348,13 @@ def test_a_program_that_hangs_is_named_and_is_not_run_again(cloud, vms, monkeypa
 def test_a_table_that_cannot_be_read_is_listed_as_not_checked(cloud, vms):
     nft_table("")(cloud.kernel, vms)
     cloud.kernel.outputs["nft list chains"] = FileNotFoundError()
+    cloud.kernel.netfilter.unprintable.add("mangle")
     status = cloud.status()
 
-    assert status["unread"] == ["nft's own tables (the program is not installed)"]
+    assert status["unread"] == [
+        "nft's own tables (the program is not installed)",
+        "the mangle table of iptables (only nft can show it)",
+    ]
     assert not status["why"]
 
 

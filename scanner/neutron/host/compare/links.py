@@ -19,6 +19,7 @@ from scanner.neutron.host.state import (
     Verb,
 )
 
+_TAP_KINDS = "tun", "veth", "vlan"  # a VM's, a router's or a DHCP agent's, and a trunk's subport
 _LEAST_IPV6_MTU = 1280
 _BY_NEUTRON = "to have Neutron take it back, disable and enable a port of that network"
 
@@ -107,7 +108,7 @@ class _Network:
         if not self.name:
             return None
         # The server takes any start of an id, so a link called tap1 is given someone's port.
-        if link.name in self.wanted.misnamed or link.kind not in ("tun", "veth"):
+        if link.name in self.wanted.misnamed or link.kind not in _TAP_KINDS:
             return "it may be no guest's, and only have a name that fits a port; if so, rename it"
         if not self.wanted.has_segment or self._master_of(link) not in (None, self.name):
             return "unless that is meant, hard-reboot its server, which plugs it anew"

@@ -68,7 +68,10 @@ def read_nft(programs: Collection[str]) -> Rulesets:
     for program in sorted(programs):
         with _noting(found, f"the tables of {program}"):
             command = "ebtables-nft-save" if program == "ebtables" else f"{program}-save"
-            found.tables += parse_saved(root.execute([command]), program, _FAMILIES[program])
+            saved = root.execute([command])
+            found.tables += parse_saved(saved, program, _FAMILIES[program])
+            for name in re.findall(r"^# Table `(\w+)' is incompatible", saved, re.M):
+                found.unread.append(f"the {name} table of {program} (only nft can show it)")
     with _noting(found, "nft's own tables"):
         _read_own_tables(found, {_FAMILIES[program] for program in programs})
     return found
