@@ -61,7 +61,7 @@ class Cloud:
     def status(self, *ports):
         """Return what `l2-scanner status` is told."""
         service = self.loop._scanner_daemon._status
-        service._wake, service._rest_until = service.check, 0
+        service._wake, service._look_took = service.check, 0
         return json.loads(json.dumps(service.answer({"ask": "status", "ports": ports})))
 
     def named(self):

@@ -1,7 +1,10 @@
 """What `l2-scanner status` is told. All times are those of a fake clock."""
 
+from unittest import mock
+
 import pytest
 
+from scanner.neutron.status import service
 from tests.model.server import Port
 from tests.model.test_firewall import ACCEPT_ALL, chain_of
 from tests.model.test_repairs import BRIDGE, VXLAN
@@ -205,3 +208,29 @@ def test_no_command_is_given_for_a_link_that_only_has_a_ports_name(cloud, vms, n
 
     why = cloud.status()["why"]
     assert f"{name} is on no bridge; it may be no guest's" in why and "ip link" not in why
+
+
+def test_questions_take_little_of_the_loops_time_in_a_burst(cloud, vms):
+    status, looks = cloud.loop._scanner_daemon._status, []
+
+    def look():
+        looks.append(cloud.clock.now)
+        cloud.clock.now += 1
+
+    status._look, status._event, cloud.calls.delay = look, mock.Mock, lambda call: 100
+    cloud.boot(20)
+    for _ in range(40):
+        cloud.run(1)
+        status.answer({"ask": "status"})
+
+    assert len(looks) == 2
+
+
+def test_reads_that_the_server_never_answers_do_not_pile_up(cloud, vms, monkeypatch):
+    threads = []
+    monkeypatch.setattr(service, "start_thread", lambda run, _: threads.append(run))
+    cloud.loop._scanner_daemon._status._event = mock.Mock
+    for _ in range(30):
+        (row,) = cloud.status(vms["db"].id)["ports"]
+
+    assert len(threads) == 16 and row["state"] == "active" and "not asked" in row["server"]["why"]

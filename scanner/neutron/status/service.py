@@ -31,7 +31,9 @@ LOG = logging.getLogger(__name__)
 # Seconds, for the loop to look at the host. Then the last look must do.
 _LONGEST_WAIT, _WAIT_IN_A_BURST = inquiry.PATIENCE, 0.2
 _MOST_READS = 8  # a call that the server has lost stays for minutes
-_REST_FACTOR = 3  # however often it is asked, a quarter of the loop's time goes to that at most
+# Times what a look took. However often it is asked, the loop gives a quarter of its time at most,
+# and little while ports wait: the gate after a restart keeps asking.
+_REST_FACTOR, _REST_FACTOR_IN_A_BURST = 3, 30
 _MOST_CLIENTS = 16
 _CHECK_EVERY = 10.0  # seconds, that the socket is there
 
@@ -65,7 +67,7 @@ class Service:
         self._reads: collections.deque[_Read] = collections.deque(maxlen=2 * _MOST_CLIENTS)
         self._running: set[_Read] = set()
         self._lines: collections.deque[tuple[int, str]] = collections.deque(maxlen=10)
-        self._rest_until = 0.0
+        self._look_took = 0.0
         self._event = unpatched("threading").Event
 
     def open(self, agent: str) -> None:
@@ -100,7 +102,7 @@ class Service:
             server.close(keep_file=True)
 
     def due_times(self) -> list[float]:
-        return [self._rest_until] if self._askers else []
+        return [self._rest_until()] if self._askers else []
 
     def check(self) -> None:
         """On the loop's thread."""
@@ -108,12 +110,12 @@ class Service:
             LOG.log(*self._lines.popleft())
         while self._reads:
             self._start(self._reads.popleft())
-        if self._askers and (began := self._clock()) >= self._rest_until:
+        if self._askers and (began := self._clock()) >= self._rest_until():
             self._answerable += [self._askers.popleft() for _ in range(len(self._askers))]
             self._look()
             self._checker.check_now(self.reporter.is_in_a_burst())
-            self.reporter.looked_at = now = self._clock()
-            self._rest_until = now + _REST_FACTOR * (now - began)
+            self.reporter.looked_at = self._clock()
+            self._look_took = self.reporter.looked_at - began
         self._checker.check()
         while self._answerable and not self._checker.is_reading_rules:
             self._answerable.popleft().set()
@@ -131,10 +133,17 @@ class Service:
         self._reads += reads
         self._askers.append(has_looked := self._event())
         self._wake()
-        has_looked.wait(_WAIT_IN_A_BURST if self.reporter.is_in_a_burst() else _LONGEST_WAIT)
+        if not self.reporter.is_in_a_burst():
+            has_looked.wait(_LONGEST_WAIT)
+        elif self._clock() >= self._rest_until():
+            has_looked.wait(_WAIT_IN_A_BURST)
         for read in reads:
             read.has_ended.wait(began + inquiry.PATIENCE - time.monotonic())
         return self.reporter.report(asked, found and copy.copy(found))
+
+    def _rest_until(self) -> float:
+        factor = _REST_FACTOR_IN_A_BURST if self.reporter.is_in_a_burst() else _REST_FACTOR
+        return self.reporter.looked_at + factor * self._look_took
 
     def _start(self, read: _Read) -> None:
         def run() -> None:
