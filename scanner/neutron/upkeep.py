@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import cast
 
@@ -92,9 +92,14 @@ class Upkeep:
             LOG.exception("Cannot look for damage")
             self._rest_until = self._clock() + _REST_AFTER_A_FAULT
 
-    def look_now(self) -> None:
-        with self._activity.doing("looking for damage"):
-            self._looks.look_everywhere()
+    def look_now(self) -> Iterator[None]:
+        """Look at the whole host, one area at each step."""
+        areas = self._looks.look_everywhere()
+        while True:
+            with self._activity.doing("looking for damage"):
+                if next(areas, None) is None:
+                    break
+            yield
         self._cuts.recheck_soon()
 
     def standing(self) -> list[Difference]:

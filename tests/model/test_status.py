@@ -216,6 +216,7 @@ def test_questions_take_little_of_the_loops_time_in_a_burst(cloud, vms):
     def look():
         looks.append(cloud.clock.now)
         cloud.clock.now += 1
+        yield
 
     status._look, status._event, cloud.calls.delay = look, mock.Mock, lambda call: 100
     cloud.boot(20)

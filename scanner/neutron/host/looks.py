@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 
 from scanner.core.retry import Clock
 from scanner.core.text import describe
@@ -64,14 +65,18 @@ class Looks:
             if self._paces[area].due_at <= began and self._clock() < began + _LONGEST_TURN:
                 self._take_turn(area)
 
-    def look_everywhere(self) -> None:
-        """For `status`. What it finds may be half done, so that must settle before its repair."""
-        self.hear()
+    def look_everywhere(self) -> Iterator[str]:
+        """For `status`. It yields each area that it has looked at, so the ports can have a turn.
+
+        What it finds may be half done, so that must settle before its repair.
+        """
         for area, pace in self._paces.items():
+            self.hear()
             self.look_at(area)
             if self._has_a_remedy(area) and not pace.has_changed:
                 pace.note_change()
                 pace.end_rest()
+            yield area
 
     def look_at_changed_tables(self) -> None:
         """Do not wait for them to settle."""

@@ -8,7 +8,7 @@ import copy
 import logging
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ _MOST_READS = 8  # a call that the server has lost stays for minutes
 # Times what a look took. However often it is asked, the loop gives a quarter of its time at most,
 # and little while ports wait: the gate after a restart keeps asking.
 _REST_FACTOR, _REST_FACTOR_IN_A_BURST = 3, 30
+_LONGEST_TURN = 0.1  # seconds; then the ports have theirs before the look goes on
 _MOST_CLIENTS = 16
 _CHECK_EVERY = 10.0  # seconds, that the socket is there
 
@@ -50,7 +51,7 @@ class Service:
         loop: Loop,
         reporter: Reporter,
         checker: Checker,
-        look: Callable[[], None],
+        look: Callable[[], Iterator[None]],
         wake: Callable[[], None],
         clock: Clock,
     ) -> None:
@@ -68,6 +69,7 @@ class Service:
         self._running: set[_Read] = set()
         self._lines: collections.deque[tuple[int, str]] = collections.deque(maxlen=10)
         self._look_took = 0.0
+        self._turns: Iterator[bool] | None = None  # what is left of the look that has begun
         self._event = unpatched("threading").Event
 
     def open(self, agent: str) -> None:
@@ -102,6 +104,8 @@ class Service:
             server.close(keep_file=True)
 
     def due_times(self) -> list[float]:
+        if self._turns:
+            return [self._clock()]
         return [self._rest_until()] if self._askers else []
 
     def check(self) -> None:
@@ -110,12 +114,10 @@ class Service:
             LOG.log(*self._lines.popleft())
         while self._reads:
             self._start(self._reads.popleft())
-        if self._askers and (began := self._clock()) >= self._rest_until():
-            self._answerable += [self._askers.popleft() for _ in range(len(self._askers))]
-            self._look()
-            self._checker.check_now(self.reporter.is_in_a_burst())
-            self.reporter.looked_at = self._clock()
-            self._look_took = self.reporter.looked_at - began
+        if self._askers and not self._turns and self._clock() >= self._rest_until():
+            self._turns = self._look_for([self._askers.popleft() for _ in range(len(self._askers))])
+        if self._turns and not next(self._turns, False):
+            self._turns = None
         self._checker.check()
         while self._answerable and not self._checker.is_reading_rules:
             self._answerable.popleft().set()
@@ -144,6 +146,18 @@ class Service:
     def _rest_until(self) -> float:
         factor = _REST_FACTOR_IN_A_BURST if self.reporter.is_in_a_burst() else _REST_FACTOR
         return self.reporter.looked_at + factor * self._look_took
+
+    def _look_for(self, askers: list[Any]) -> Iterator[bool]:
+        """Look at the host and run the checks. Yield whenever it is the ports' turn."""
+        began, spent = self._clock(), 0.0
+        for _ in self._look():
+            if (seconds := self._clock() - began) >= _LONGEST_TURN:
+                yield True
+                began, spent = self._clock(), spent + seconds
+        self._checker.check_now(self.reporter.is_in_a_burst())
+        self._answerable += askers
+        self.reporter.looked_at = now = self._clock()
+        self._look_took = spent + now - began
 
     def _start(self, read: _Read) -> None:
         def run() -> None:

@@ -1,0 +1,40 @@
+"""On a full host each area takes its time, and no port should wait for them all."""
+
+import threading
+
+import pytest
+
+
+@pytest.fixture
+def looked(cloud, ports, monkeypatch):
+    """The areas that were looked at. From now on each takes 0.3 s."""
+    survey, areas = cloud.loop._scanner_daemon._upkeep.survey, []
+    look = survey.look
+
+    def look_slowly(area, *more):
+        areas.append(area)
+        cloud.clock.now += 0.3
+        return look(area, *more)
+
+    monkeypatch.setattr(survey, "look", look_slowly)
+    return areas
+
+
+def test_the_timers_look_at_one_slow_area_in_a_pass(cloud, looked):
+    cloud.clock.now += 60
+    cloud.loop._scanner_daemon._upkeep.check()
+
+    assert len(looked) == 1
+
+
+def test_status_is_answered_after_every_area_with_a_turn_for_the_ports_between(cloud, looked):
+    daemon = cloud.loop._scanner_daemon
+    service, areas = daemon._status, list(daemon._upkeep.survey.found)
+    service._askers.append(asker := threading.Event())
+    for count in range(1, len(areas) + 1):
+        service.check()
+        assert looked == areas[:count] and not asker.is_set()
+        assert min(service.due_times()) <= cloud.clock.now
+
+    cloud.run(5)
+    assert asker.is_set() and not service.due_times()
