@@ -8,16 +8,18 @@ from scanner import ScannerError
 from tests.functional.host import isolate
 
 QUICK = ["scan", "agent", "waiting"]
-ALL = [*QUICK, "peers", "neutron", "busy", "first_sync", "l2population", "scale", "cloud", "soak"]
-ALL += ["trace"]
+UNDER_NEUTRON = ["neutron", "busy", "first_sync", "l2population", "trace", "scale", "network_node"]
+UNDER_NEUTRON += ["upkeep", "load", "neutron_soak", "cloud"]
+ALL = [*QUICK, "peers", "soak", *UNDER_NEUTRON]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"of {', '.join(ALL)}; default: {', '.join(QUICK)}")
-in_turns = parser.add_argument_group("for neutron, busy and scale")
+in_turns = parser.add_argument_group("for those under Neutron that have rows")
 in_turns.add_argument("--row", action="append", help="measure only this one; can be repeated")
 in_turns.add_argument("--turns", type=int, default=3, help="for each agent; default: 3")
 in_turns.add_argument("--beside", metavar="COMMIT", help="let that commit's agent take turns too")
-in_turns.add_argument("--ports", type=int, default=1000, help="for scale; default: 1000")
+in_turns.add_argument("--ports", type=int, default=1000, help="of a large host; default: 1000")
+in_turns.add_argument("--minutes", type=float, default=60, help="of neutron_soak; default: 60")
 options = parser.parse_args()
 if options.ports < 5:
     parser.error("--ports must be 5 or more")
