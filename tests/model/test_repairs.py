@@ -322,6 +322,15 @@ def test_a_repair_that_is_undone_slows_down_and_shows_in_the_heartbeat(cloud, po
     assert cloud.damage() == {}
 
 
+def test_a_repair_that_works_at_its_fifth_attempt_is_not_taken_for_a_fight(cloud, ports, caplog):
+    cloud.kernel.set(VXLAN, mtu=1300)
+    cloud.kernel.fails["mtu"] = 4 * 2  # the tunnel's and the bridge's
+    cloud.run(20)
+
+    assert caplog.text.count("Cannot repair") == 4 and cloud.kernel.links[VXLAN].mtu > 1300
+    assert cloud.damage() == {} and cloud.status()["why"] is None
+
+
 def test_with_the_option_off_damage_is_only_named(cloud, ports, caplog):
     cloud.set_repair(False)
     cloud.kernel.netfilter.flush("iptables")
