@@ -116,6 +116,20 @@ def look(host):
     ]
 
 
+def status(host):
+    """A restart is a burst of all ports, and with this server the agent never waits in it."""
+    stack, seconds = host.stack, []
+    stack.start_agent()
+    while len(stack.reports()) < host.size:
+        began = time.monotonic()
+        if damage.status(stack).returncode == 0:
+            seconds.append(time.monotonic() - began)
+        time.sleep(1)
+    host.turns.rest()
+    measured = f"{statistics.median(seconds):.2f} s, and {max(seconds):.2f} s at most"
+    return [(f"status in a burst, {len(seconds)} times", measured, "1 s", max(seconds) <= 1)]
+
+
 def busy_writer(host):
     """Five runs, of which the last three each follow a flush and its repair."""
     stack, shares = host.stack, []
@@ -176,7 +190,7 @@ def one_more(host):
     return []
 
 
-ROWS = one_more, idle, look, routes, busy_writer
+ROWS = one_more, idle, look, routes, busy_writer, status
 
 
 def main(options, rows):
