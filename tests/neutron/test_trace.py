@@ -300,12 +300,35 @@ def test_an_answer_that_is_dropped(net, watch):
 def test_a_silent_port_and_what_the_agent_knows_of_it(net, watch):
     chatter = packets.udp((net.far.mac, packets.BROADCAST), ("10.0.0.9", "10.0.0.255"), (137, 137))
     silent = watch(port=net.port()._replace(trouble="its bridge is down"))
-    mute = watch(sending(net.far, packets.tcp(*net.far.to(net.vm), (50000, 22))))
+    mute = watch(sending(net.far, packets.tcp(*net.far.to(net.vm), (50000, 22), packets.ACK)))
 
     assert not silent["flows"] and silent["advice"][0].startswith("No packet came")
     assert silent["notes"][-1].endswith("its bridge is down")
     assert watch(sending(net.far, chatter))["advice"] == silent["advice"]
     assert "it sends none" in mute["advice"][0]
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+@pytest.mark.parametrize(("way", "words"), [("in", "its service"), ("out", "the router")])
+def test_a_connection_that_gets_no_answer_is_named(net, watch, way, words, is_answered):
+    client, server = (net.far, net.vm) if way == "in" else (net.vm, net.far)
+    answer = packets.tcp(*server.to(client), (22, 50000), packets.SYN | packets.ACK)
+    report = watch(
+        sending(client, packets.tcp(*client.to(server), (50000, 22))),
+        sending(server, answer if is_answered else packets.ping(*server.to(client))),
+    )
+
+    (asked,) = (row for row in report["flows"] if row["destination_port"] == 22)
+    assert asked["answered"] == is_answered
+    assert (words in str(report["advice"])) != is_answered
+    assert ("1 unanswered" in report["notes"][0]) != is_answered
+
+
+@pytest.mark.parametrize(("source", "named"), [("10.0.0.66", "10.0.0.66"), ("0.0.0.0", "ADDRESS")])
+def test_the_advice_has_the_guests_wrong_address(net, watch, source, named):
+    report = watch(sending(net.vm, packets.ping((net.vm.mac, net.far.mac), (source, "10.0.0.9"))))
+
+    assert f"ip-address={named} " in report["advice"][0]
 
 
 def test_a_broadcast_on_a_large_bridge_is_one_packet_and_its_copies_are_bounded(net, watch):
@@ -380,7 +403,7 @@ def test_nat_to_the_host_to_a_route_and_of_the_source(net, watch):
         sending(vm, *[packets.udp(*vm.to(far), (50000, port)) for port in (83, 84)]),
     )
 
-    by = "by a rule that is not Neutron's, of the chain P"
+    by = "by another program's rule, in the chain P"
     found = {row["destination_port"]: row for row in report["flows"] if row["protocol"] == "udp"}
     assert found[80]["why"].startswith(f"NAT has sent it to 172.17.0.2:8080, {by}")
     assert found[81]["why"].startswith(f"NAT has sent it to 10.0.0.254:82, {by}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 from collections.abc import Iterator, Sequence
 
 from scanner.cli.trace import packets
@@ -9,8 +10,9 @@ from scanner.cli.trace.flows import Row
 from scanner.cli.trace.port import Port
 
 _ADDRESS = (
-    "The guest sends from an address that the port does not have. Correct it in the guest, or "
-    "allow it: openstack port set --allowed-address ip-address=ADDRESS {port}"
+    "The guest sends from an address that the port does not have. Correct it in the guest. Only if "
+    "the address is meant for this guest: openstack port set --allowed-address "
+    "ip-address={address} {port}"
 )
 _BY_CAUSE = {
     "ingress": "If what comes in should pass, add a rule: "
@@ -19,14 +21,15 @@ _BY_CAUSE = {
     "openstack security group rule create --egress {rule} {group}",
     "address": _ADDRESS,
     "arp": _ADDRESS,
-    "mac": "The guest sends from a MAC that the port does not have. Correct it in the guest, or "
-    "allow it: openstack port set --allowed-address ip-address=ADDRESS,mac-address=MAC {port}",
+    "mac": "The guest sends from a MAC that the port does not have. Correct it in the guest. Only "
+    "if the MAC is meant for this guest: openstack port set --allowed-address "
+    "ip-address={address},mac-address=MAC {port}",
     "server": "A guest can serve DHCP or advertise routes only on a port without port security.",
     "invalid": "Packets of no known connection are usual after a migration. If they go on, see "
     "whether the two ways take different paths, or the table of connections is full.",
     "peer": "Another port on this host drops some packets. Trace that one to see its rules.",
-    "foreign": "Another program's rule takes packets. Neutron and the agent leave it alone, so "
-    "change it where it comes from. To see it: nft list ruleset",
+    "foreign": "Another program's rule drops packets. Neutron and the agent leave it alone, so "
+    "change it in the program or the script that wrote it.",
     "nat": "Another program's NAT rule applies to guests' packets. Narrow it, for example to the "
     "host's own addresses. Connections keep their NAT until they end: conntrack -L --any-nat",
     "hole": "Some packets pass that no rule of Neutron's has admitted: l2-scanner status {port}",
@@ -47,6 +50,14 @@ _NO_NEIGHBOUR = (
 _NO_GUEST = (
     "The guest is asked for its address, and does not answer. See on its console whether it runs, "
     "and has that address."
+)
+_NO_SERVICE = (
+    "A connection reaches the guest, and the guest does not answer. See to its service, its own "
+    "firewall and its routes."
+)
+_NO_PEER = (
+    "The guest's connection passes this host, and gets no answer. Look at the router, and trace "
+    "the other end's port on its own host."
 )
 _NOTHING = (
     "No packet came from this port, and none for its addresses. Trace again while you try the "
@@ -72,6 +83,7 @@ def for_causes(rows: Sequence[Row], port: Port) -> list[str]:
         if (template := _template(row)) and not _is_noise(row, port):
             names = {"port": port.id, "network": port.network_id or "NETWORK"}
             names["group"] = port.groups[0] if len(port.groups) == 1 else "GROUP"
+            names["address"] = row["source"] if _is_from_an_address(row) else "ADDRESS"
             lines.setdefault(template, template.format(**names, rule=" ".join(_rule_for(row))))
     if _NO_DHCP in lines or _ADDRESS in lines:  # which says why it does not answer
         lines.pop(_NO_GUEST, None)
@@ -83,7 +95,17 @@ def _template(row: Row) -> str | None:
         return _BY_CAUSE.get(row["cause"])
     if row["kind"] == packets.DHCP_REQUEST:
         return _NO_DHCP if row["way"] == "out" else None
+    if row["protocol"] == "tcp":
+        return _NO_PEER if row["way"] == "out" else _NO_SERVICE
     return _NO_NEIGHBOUR if row["way"] == "out" else _NO_GUEST
+
+
+def _is_from_an_address(row: Row) -> bool:
+    """A counter knows none, and a frame that is not IP or ARP is shown by its MACs."""
+    try:
+        return not ipaddress.ip_address(row.get("source") or "").is_unspecified
+    except ValueError:
+        return False
 
 
 def _is_noise(row: Row, port: Port) -> bool:

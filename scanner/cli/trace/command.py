@@ -117,9 +117,11 @@ def _by_tracing(tracer: Tracer, timer: _Timer, say: Say) -> Report:
     counts = tracer.counts()
     has_missed_flows = bool(counts.get(probe.MISSED) or tracer.has_lost_events)
     is_sampled = bool(has_missed_flows or counts.get(probe.SKIPPED) or found.left_out)
-    rows, seen = found.rows(time.monotonic(), has_missed_flows), sum(counts.values())
+    rows, seen = found.rows(time.monotonic(), is_sampled), sum(counts.values())
     traced, dropped = sum(r["packets"] for r in rows), sum(r["verdict"] == DROPPED for r in rows)
-    notes = [f"In {timer.watched:.0f} s: {_count(len(rows), 'flow')}, {dropped} of them dropped."]
+    unanswered = sum(row["cause"] == "unanswered" for row in rows)
+    fates = f"{dropped} of them dropped" + f" and {unanswered} unanswered" * bool(unanswered)
+    notes = [f"In {timer.watched:.0f} s: {_count(len(rows), 'flow')}, {fates}."]
     if is_sampled:
         rest = "Some flows are missing." if has_missed_flows or found.left_out else ""
         notes.append(

@@ -126,14 +126,14 @@ class Judge:
 
     def _foreign(self, step: Event) -> str:
         family, table, chain, handle = step.place
-        where = f"the chain {chain} in the table {family} {table}"
+        where = f"the chain {chain} of the table {family} {table}"
         if step.is_policy:
             return f"the policy of {where}, which is not Neutron's"
         if (text := self._rule(step.place)) is None:
             return f"the rule with the handle {handle} of {where}; it is gone or cannot be read"
         if len(text) > _LONGEST_RULE:
             text = f"{text[:_LONGEST_RULE]}..."
-        return f"a rule that is not Neutron's, of {where}: {text}"
+        return f"another program's rule, in {where}: {text}"
 
     def _too_big(self, journey: Journey, leg: Leg) -> Fate | None:
         """The bridge drops those after the last chain. TCP and UDP may yet be cut into segments."""

@@ -15,6 +15,7 @@ from scanner.cli.trace.port import Port
 MOST_FLOWS = 500  # of each verdict, so that those which pass leave room for a drop
 _ANSWER_TIME = 1.0  # seconds; a request that is younger at the end may yet be answered
 _OTHER_WAY = {"in": "out", "out": "in"}
+_USUAL = "rule", "basic", "connection", "unfiltered"  # the causes that need no look
 _UNSPECIFIED = "0.0.0.0", "::"
 _FOR_SERVERS = packets.DHCP_REQUEST, packets.ROUTER_REQUEST, packets.LISTENER, "igmp"
 
@@ -58,14 +59,15 @@ class Flows:
         if len(flows) >= MOST_FLOWS:
             self.left_out += 1
             return None
-        topic = _asks(packet) if fate.verdict == PASSED else None
+        # Any other cause says more than "unanswered", and after NAT an answer has other ends.
+        topic = _asks(packet) if fate.cause in _USUAL else None
         flow = flows[way, shared, fate.why] = Flow(way, shared, fate, journey.began, topic, 1)
         self._latest[way, shared, fate.verdict] = flow
         if topic:
             self._answers.setdefault((way, topic), None)
         return flow
 
-    def rows(self, now: float, has_missed_flows: bool) -> list[Row]:
+    def rows(self, now: float, is_sampled: bool) -> list[Row]:
         """Return the flows, with those first that need a look."""
         rows = []
         for flow in (*self._flows[DROPPED].values(), *self._flows[PASSED].values()):
@@ -74,12 +76,11 @@ class Flows:
             if answer == DROPPED:
                 row.update(answered=False, why=f"{row['why']}; its answer was dropped")
             elif answer is None and now - flow.began >= _ANSWER_TIME:
-                what = "no answer was among the samples" if has_missed_flows else "no answer came"
+                what = "no answer was among the samples" if is_sampled else "no answer came"
                 row.update(answered=False, cause="unanswered", why=f"{row['why']}; {what}")
             elif answer and flow.topic:
                 row.update(answered=True)
-        usual = "rule", "basic", "connection", "unfiltered"
-        return sorted(rows, key=lambda row: (row["verdict"] == PASSED, row["cause"] in usual))
+        return sorted(rows, key=lambda row: (row["verdict"] == PASSED, row["cause"] in _USUAL))
 
 
 def as_row(flow: Flow) -> Row:
@@ -120,6 +121,8 @@ def _asks(packet: Packet) -> _Topic | None:
         return "dhcp", packet.version
     if packet.source in (*_UNSPECIFIED, packet.destination):
         return None
+    if packet.opens_a_connection:
+        return "tcp", packet.destination_end(), packet.source
     if packet.kind == packets.ARP_REQUEST:
         return "arp", packet.destination
     if packet.kind == packets.NEIGHBOUR_REQUEST:
@@ -130,6 +133,8 @@ def _asks(packet: Packet) -> _Topic | None:
 def _answers(packet: Packet) -> _Topic | None:
     if packet.kind == packets.DHCP_ANSWER:
         return "dhcp", packet.version
+    if packet.protocol == "tcp":
+        return "tcp", packet.source_end(), packet.destination
     if packet.kind == packets.ARP_ANSWER:
         return "arp", packet.source
     if packet.kind == packets.NEIGHBOUR_ANSWER:

@@ -56,6 +56,10 @@ class Packet(NamedTuple):
     tcp_flags: int = 0
     neighbour: bytes = b""  # the start of the address asked for; the kernel tells no more of it
 
+    @property
+    def opens_a_connection(self) -> bool:
+        return self.tcp_flags & (_SYN | _ACK) == _SYN
+
     def source_end(self) -> str:
         return _end(self.source, self.source_port)
 
