@@ -50,7 +50,7 @@ def _parser(oslo: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=PROJECT,
         usage=f"{PROJECT} COMMAND [options]",
-        description="Tells of every plug and unplug of a tap device, from netlink.",
+        description="Says why a VM has no network, and tells of every plug and unplug of a tap.",
         epilog="Exit codes: 0 done, 1 failed or timed out, 2 wrong usage or config.",
         parents=[oslo],
     )
@@ -148,10 +148,11 @@ def _oslo_flags(sources: list[tuple[str, str]], log_flags: list[str]) -> argpars
     def add(*flags: str, **how: Any) -> None:
         group.add_argument(*flags, action=Collect, default=argparse.SUPPRESS, **how)
 
-    add("--config-file", const="file", metavar="F", help="repeatable; later files win")
+    files = "on a Neutron host, its neutron.conf; repeatable, and later files win"
+    add("--config-file", const="file", metavar="F", help=files)
     add("--config-dir", const="dir", metavar="DIR", help="read DIR/*.conf in order")
     shown = {
-        "debug": "log every scan",
+        "debug": "log in detail, such as every scan",
         "log-file": "log here, not to stderr; oslo.log's other flags work too",
     }
     for option in LOG_FLAGS:

@@ -141,9 +141,14 @@ def _dropped(row: Message) -> Iterator[tuple[str, str]]:
         yield "dropped", "not known: the kernel's counts could not be read in time"
     elif not any(each["packets"] for each in counts.values()):
         yield "dropped", "nothing since its rules were written"
-    for each in (counts or {}).values():
-        if packets := each["packets"]:
-            yield "dropped", f"{packets} packet{'s' * (packets != 1)}: {each['why']}"
+    else:
+        for cause in sorted(counts, key=lambda cause: cause == "ingress"):  # which always grows
+            if packets := counts[cause]["packets"]:
+                yield "dropped", f"{packets} packet{'s' * (packets != 1)}: {counts[cause]['why']}"
+        yield (
+            "",
+            "That is since its rules were written. For what is dropped now: l2-scanner trace",
+        )
 
 
 def _hop_name(hop: Message) -> Any:
@@ -154,8 +159,8 @@ def _hop_name(hop: Message) -> Any:
 
 
 def _fields(fields: list[tuple[str, str]]) -> str:
-    (name, text), *rest = fields
-    return table((f"{name}:", printable(text)), ((f"{name}:", text) for name, text in rest))
+    first, *rest = ((name and f"{name}:", printable(text)) for name, text in fields)
+    return table(first, rest)
 
 
 def _ports(count: int) -> str:

@@ -150,7 +150,7 @@ def test_what_harms_no_port_is_not_named(cloud, vms, change):
     [
         (qdisc("db", "htb"), "may slow or drop its frames: htb"),
         (connections(950), "over 90%"),
-        (nft_table("tcp dport 22 accept"), "forward in the nft table inet fw; l2-scanner trace"),
+        (nft_table("tcp dport 22 accept"), "forward in the nft table inet fw]; l2-scanner trace"),
         (rule("iptables", "filter", "-A INPUT -s 192.0.2.0/24 -j DROP"), "INPUT in the filter"),
     ],
 )

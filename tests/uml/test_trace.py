@@ -23,6 +23,6 @@ def test_the_counters_of_iptables_and_ebtables(stack, vm):
     running.send_signal(signal.SIGINT)
 
     assert running.wait() == 0, stack.log("trace")
-    for words in ("no ingress rule", "their source MAC", "ARP for an address", "legacy tables"):
+    for words in ("no ingress rule", "their source MAC", "ARP from an address", "legacy tables"):
         assert words in stack.log("trace")
     assert "egress" not in stack.log("trace")

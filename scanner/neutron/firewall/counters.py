@@ -17,12 +17,12 @@ Counted = Iterator[tuple[int, str]]  # rules, each with the packets that it has 
 
 # What each count is of.
 CAUSES = {
-    "ingress": "no ingress rule admits them",
+    "ingress": "no ingress rule admits them; other guests' broadcasts count too",
     "egress": "no egress rule admits them",
     "invalid": "they belong to no known connection",
     "address": "anti-spoofing: their source address is not the port's",
     "mac": "anti-spoofing: their source MAC is not the port's",
-    "arp": "anti-spoofing: ARP for an address that is not the port's",
+    "arp": "anti-spoofing: ARP from an address that is not the port's",
     "server": "anti-spoofing: the guest acts as a DHCP server or an IPv6 router",
 }
 _EBTABLES_ROLES = "mac", "arp"

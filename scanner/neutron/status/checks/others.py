@@ -74,8 +74,8 @@ def other_tables(facts: Facts) -> Iterator[Finding]:
         if (names := _busy_chains(facts, table, hooks))
     ]
     if places and facts.ports:
-        what = f"other programs' rules may see guests' traffic: {'; '.join(places)}"
-        advice = "l2-scanner trace shows what they do to a port's packets"
+        what = f"other programs' rules may drop or change guests' packets [{'; '.join(places)}]"
+        advice = "l2-scanner trace shows whether they do"
         yield Finding("other programs' rules", f"{what}; {advice}", list(facts.ports))
 
 
