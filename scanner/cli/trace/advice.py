@@ -28,10 +28,10 @@ _BY_CAUSE = {
     "invalid": "Packets of no known connection are usual after a migration. If they go on, see "
     "whether the two ways take different paths, or the table of connections is full.",
     "peer": "Another port on this host drops some packets. Trace that one to see its rules.",
-    "foreign": "Another program's rule drops packets. Neutron and the agent leave it alone, so "
-    "change it in the program or the script that wrote it.",
-    "nat": "Another program's NAT rule applies to guests' packets. Narrow it, for example to the "
-    "host's own addresses. Connections keep their NAT until they end: conntrack -L --any-nat",
+    "foreign": "Another program's rule drops packets. Neutron and the agent leave it alone. "
+    "Unless the block is meant, change it in the program or the script that wrote it.",
+    "nat": "Another program's NAT rule applies to guests' packets. Unless that is meant, delete "
+    "or narrow it. Connections keep their NAT until they end; to see them: conntrack -L --any-nat",
     "hole": "Some packets pass that no rule of Neutron's has admitted: l2-scanner status {port}",
     "astray": "See whether the links are up, and where the bridge has learnt the MAC: "
     "l2-scanner status {port}; bridge fdb show",
@@ -40,8 +40,9 @@ _BY_CAUSE = {
     "mtu": "The sender's MTU is larger than the network's. Lower it there.",
 }
 _NO_DHCP = (
-    "The guest's DHCP request leaves, and no server answers. See whether its subnet has DHCP, and "
-    "whether the network's DHCP agent is alive: openstack network agent list --network {network}"
+    "The guest's DHCP request leaves, and no server answers. See whether its subnet has DHCP, "
+    "whether the tunnel or the VLAN works, and whether the network's DHCP agent is alive: "
+    "openstack network agent list --network {network}"
 )
 _NO_NEIGHBOUR = (
     "The guest asks for a neighbour that does not answer. See whether that address is in use, and "
