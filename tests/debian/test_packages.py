@@ -163,6 +163,7 @@ def test_the_switch_with_running_ports_and_the_way_back(stack, debian):
     vm.rebuild(same_ifindex=False)
     assert vm.hears(2) == ["unplugged", "plugged"]
     assert f"l2-scanner {scanner.__version__}" in debian.run("l2-scanner status")
+    assert "In 0 s: " in debian.run(f"l2-scanner trace --seconds 0.1 {vm.address}")
     assert "run this as root" in debian.run("runuser -u nobody -- l2-scanner status 2>&1 || true")
 
     # As the user neutron, under Debian's sudo and rootwrap rules.
