@@ -9,13 +9,12 @@ import contextlib
 import errno
 import os
 import socket
-import struct
 from typing import NamedTuple
 
 from scanner.core.link import Link
 from scanner.netlink import messages
 from scanner.netlink.channel import DATAGRAM_BYTES, Channel, open_socket
-from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP
+from scanner.netlink.messages import NLM_F_ACK, NLM_F_DUMP, attributes_by_tag
 
 # From <linux/netfilter/nfnetlink.h> and <linux/netfilter/nf_tables.h>.
 _NETFILTER, _TRACE_GROUP, _SO_RCVBUFFORCE = 12, 9, 33
@@ -24,7 +23,6 @@ _HEADER_BYTES = 4  # the family comes first
 _RULE, _GET_RULES, _GENERATION, _GET_GENERATION, _TRACE = 0xA06, 0xA07, 0xA0F, 0xA10, 0xA11
 _TABLE, _CHAIN, _HANDLE, _VERDICT, _ID = 1, 2, 3, 5, 6
 _ETHERNET, _NETWORK, _TRANSPORT, _OUT, _POLICY = 7, 8, 9, 12, 16
-_ATTRIBUTE, _TYPE_MASK = struct.Struct("=HH"), 0x3FFF
 _CODE = _GENERATION_ID = 1
 _FAMILIES = {1: "inet", 2: "ip", 3: "arp", 5: "netdev", 7: "bridge", 10: "ip6"}
 _VERDICTS = {0: "drop", 1: "accept", 2: "stolen", 3: "queue", -3: "jump", -4: "goto", -5: "return"}
@@ -109,13 +107,13 @@ class Traces:
         request += b"".join(messages.pack(tag, os.fsencode(name) + b"\0") for tag, name in names)
         replies = self._requests.request(_GET_RULES, NLM_F_DUMP, request)
         rules = [body[_HEADER_BYTES:] for kind, _, body in replies if kind == _RULE]
-        return [_number(_attributes(rule), _HANDLE) for rule in rules]
+        return [_number(attributes_by_tag(rule), _HANDLE) for rule in rules]
 
     def generation(self) -> int:
         """Return a number that changes whenever any table does."""
         replies = list(self._requests.request(_GET_GENERATION, NLM_F_ACK, bytes(_HEADER_BYTES)))
         found = (body[_HEADER_BYTES:] for kind, _, body in replies if kind == _GENERATION)
-        return _number(_attributes(next(found, b"")), _GENERATION_ID)
+        return _number(attributes_by_tag(next(found, b"")), _GENERATION_ID)
 
     def close(self) -> None:
         self._socket.close()
@@ -131,8 +129,8 @@ def links() -> dict[int, Link]:
 
 
 def _event(body: bytes) -> Event:
-    fields = _attributes(body[_HEADER_BYTES:])
-    raw = fields.get(_POLICY) or _attributes(fields.get(_VERDICT, b"")).get(_CODE, b"\xff")
+    fields = attributes_by_tag(body[_HEADER_BYTES:])
+    raw = fields.get(_POLICY) or attributes_by_tag(fields.get(_VERDICT, b"")).get(_CODE, b"\xff")
     code = int.from_bytes(raw, "big", signed=True)
     verdict = _VERDICTS.get(code if code < 0 else code & 0xFF, "continue")  # the rest is a reason
     table, chain = os.fsdecode(fields[_TABLE][:-1]), os.fsdecode(fields.get(_CHAIN, b"")[:-1])
@@ -142,16 +140,6 @@ def _event(body: bytes) -> Event:
         ethernet, network = fields.get(_ETHERNET, b""), fields.get(_NETWORK, b"")
         headers = Headers(ethernet, network, fields.get(_TRANSPORT, b""), _number(fields, _OUT))
     return Event(_number(fields, _ID), place, verdict, _POLICY in fields, headers)
-
-
-def _attributes(data: bytes) -> dict[int, bytes]:
-    """Return them all in one pass, since each traced packet brings some thirty events."""
-    found, at = {}, 0
-    while at + 4 <= len(data):
-        length, tag = _ATTRIBUTE.unpack_from(data, at)
-        found[tag & _TYPE_MASK] = data[at + 4 : at + length]
-        at += (max(length, 4) + 3) & ~3
-    return found
 
 
 def _number(fields: dict[int, bytes], wanted: int) -> int:

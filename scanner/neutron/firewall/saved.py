@@ -44,7 +44,7 @@ def read_tables(program: str, is_nft: bool) -> tuple[Tables, dict[str, str]]:
     elif is_nft:  # where a listing would write
         text = root.execute(["ebtables-nft-save"])
     else:
-        text = _as_saved(root.execute(["ebtables", "-t", "nat", "--concurrent", "-L"]))
+        text = as_saved(root.execute(["ebtables", "-t", "nat", "--concurrent", "-L"]))
     why = "it holds a rule that only nft can show, so delete that one with nft"
     tables, unreadable = Tables(), dict.fromkeys(_UNPRINTED.findall(text), why)
     for name, lines in split_tables(text):
@@ -114,9 +114,9 @@ def _chains(lines: str, program: str) -> SavedTable:
     return table
 
 
-def _as_saved(listing: str) -> str:
+def as_saved(listing: str, table: str = "nat") -> str:
     """ebtables-legacy has no dependable program for saving."""
-    lines, chain = ["*nat"], ""
+    lines, chain = [f"*{table}"], ""
     for line in _on_one_line(listing).split("\n"):
         if header := re.match(r"Bridge chain: (\S+), entries: \d+, policy: (\w+)", line):
             chain = header[1]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from scanner.core.text import describe
 from scanner.neutron.common import root
-from scanner.neutron.firewall.saved import split_tables
+from scanner.neutron.firewall.saved import as_saved, split_tables
 from scanner.neutron.firewall.spelling import Options, options
 
 _FAMILIES = {"iptables": "ip", "ip6tables": "ip6", "ebtables": "bridge"}
@@ -89,7 +89,7 @@ def read_legacy(with_nft: Collection[str], has_bridge_filter: bool) -> Rulesets:
     for table in [] if "ebtables" in with_nft else tables:
         with _noting(found, f"the {table} table of ebtables"):
             listed = root.execute(["ebtables", "-t", table, "--concurrent", "-L"])
-            found.tables += parse_saved(_as_saved(table, listed), "ebtables", "bridge")
+            found.tables += parse_saved(as_saved(listed, table), "ebtables", "bridge")
     return found
 
 
@@ -180,14 +180,3 @@ def _neutrons_chains() -> str:
     from neutron.agent.linux import iptables_manager
 
     return f"neutron|{re.escape(iptables_manager.binary_name)}"
-
-
-def _as_saved(table: str, listed: str) -> str:
-    lines, chain = [f"*{table}"], ""
-    for line in listed.splitlines():
-        if header := re.match(r"Bridge chain: (\S+), entries: \d+, policy: (\w+)", line):
-            chain = header[1]
-            lines.append(f":{chain} {header[2]}")
-        elif line.startswith("-"):
-            lines.append(f"-A {chain} {line}")
-    return "\n".join([*lines, ""])
