@@ -168,7 +168,10 @@ class _Check:
         if "not installed" in kinds:
             self.warnings.append(f"the agent needs {listing(kinds['not installed'])}")
         if not _which("nft"):
-            self.warnings.append("without nft, status cannot check nft's own tables")
+            self.warnings.append(
+                "the program nft is missing, so status cannot check other programs' native "
+                "tables; install the package nftables"
+            )
         is_enforcing = _text_of("/sys/fs/selinux/enforce") == "1"
         notes = {"nft": "watched at once" + ", if SELinux allows" * is_enforcing}
         notes["legacy"] = "looked at within 15 s"

@@ -123,8 +123,8 @@ def _ask_all(folder: Path, question: Message, patience: float) -> tuple[list[Mes
         except ScannerError as error:
             errors.append(str(error))
     if not paths:
-        where = f"with the state_path {printable(folder)}"
-        errors.append(f"no agent has run on l2-scanner {where}, or it is still starting")
+        where = f"in the state_path {printable(folder)}"
+        errors.append(f"no agent answers {where}: it runs the stock loop, or is still starting")
     return agents, errors
 
 

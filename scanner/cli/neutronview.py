@@ -145,10 +145,7 @@ def _dropped(row: Message) -> Iterator[tuple[str, str]]:
         for cause in sorted(counts, key=lambda cause: cause == "ingress"):  # which always grows
             if packets := counts[cause]["packets"]:
                 yield "dropped", f"{packets} packet{'s' * (packets != 1)}: {counts[cause]['why']}"
-        yield (
-            "",
-            "That is since its rules were written. For what is dropped now: l2-scanner trace",
-        )
+        yield "", "That is since its rules were written. A trace shows what is dropped now."
 
 
 def _hop_name(hop: Message) -> Any:

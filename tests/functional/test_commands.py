@@ -198,7 +198,7 @@ def test_status_finds_a_stopped_neutron_agent_under_its_state_path(tmp_path, mon
     monkeypatch.chdir(tmp_path)  # a socket's path must be short
     config = tmp_path / "neutron.conf"
     config.write_text(text(tmp_path))
-    assert "no agent has run" in run("status", "--config-file", config).stdout
+    assert "no agent answers" in run("status", "--config-file", config).stdout
     with socket.socket(socket.AF_UNIX) as left_over:
         left_over.bind(NEUTRON_SOCKETS.replace("*", "agent"))
 

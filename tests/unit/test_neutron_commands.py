@@ -135,7 +135,7 @@ def test_status_speaks_only_of_neutrons_agent(command, flags):
     texts = [GOOD, "[DEFAULT]\nstate_path = /none\n[scanner]\ntypo = 1"]
     code, said = command("status", *flags, texts=texts)
 
-    assert code == 1 and said.startswith("error: no agent has run on l2-scanner with the state_")
+    assert code == 1 and said.startswith("error: no agent answers in the state_path")
 
 
 def test_a_plain_status_does_not_load_oslo(tmp_path):
@@ -143,7 +143,7 @@ def test_a_plain_status_does_not_load_oslo(tmp_path):
     flags = "-X", "importtime", "-m", "scanner", "status", f"--config-dir={tmp_path}"
     result = subprocess.run([sys.executable, *flags], cwd=ROOT, capture_output=True, text=True)
 
-    assert "no agent has run" in result.stdout and "oslo" not in result.stderr
+    assert "no agent answers" in result.stdout and "oslo" not in result.stderr
 
 
 @pytest.fixture

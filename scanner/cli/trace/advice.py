@@ -15,9 +15,9 @@ _ADDRESS = (
     "ip-address={address} {port}"
 )
 _BY_CAUSE = {
-    "ingress": "If what comes in should pass, add a rule: "
+    "ingress": "If what comes in should pass for the whole group, add a rule: "
     "openstack security group rule create --ingress {rule} {group}",
-    "egress": "If what goes out should pass, add a rule: "
+    "egress": "If what goes out should pass for the whole group, add a rule: "
     "openstack security group rule create --egress {rule} {group}",
     "address": _ADDRESS,
     "arp": _ADDRESS,
