@@ -17,7 +17,7 @@ from scanner.neutron.catchup.reader import Reader
 from scanner.neutron.common import root
 from scanner.neutron.firewall import conntrack, review
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
-from scanner.neutron.status import service
+from scanner.neutron.status import reads
 from scanner.neutron.status.checks import checker
 from scanner.neutron.status.service import Service
 from tests.model.agent import make_loop
@@ -134,7 +134,7 @@ def start_agent(kernel, server, clock, monkeypatch, is_ours=True):
     monkeypatch.setattr(root, "call", kernel.call)
     monkeypatch.setattr(review, "Connections", lambda: kernel.connections)
     monkeypatch.setattr(Reader, "_rpc", server)
-    for module in (checker, service):
+    for module in (checker, reads):
         monkeypatch.setattr(module, "start_thread", lambda function, wait: function())
     monkeypatch.setattr(Service, "open", lambda *_: None)
     bases = (ScannerLoopMixin, CommonAgentLoop) if is_ours else (CommonAgentLoop,)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from scanner.neutron.status import service
+from scanner.neutron.status import reads
 from tests.model.server import Port
 from tests.model.test_firewall import ACCEPT_ALL, chain_of
 from tests.model.test_repairs import BRIDGE, VXLAN
@@ -227,11 +227,36 @@ def test_questions_take_little_of_the_loops_time_in_a_burst(cloud, vms):
     assert len(looks) == 2
 
 
-def test_reads_that_the_server_never_answers_do_not_pile_up(cloud, vms, monkeypatch):
+def test_reads_that_never_end_do_not_pile_up_and_take_one_of_privseps_threads(
+    cloud, vms, monkeypatch
+):
     threads = []
-    monkeypatch.setattr(service, "start_thread", lambda run, _: threads.append(run))
+    monkeypatch.setattr(reads, "start_thread", lambda run, _: threads.append(run))
     cloud.loop._scanner_daemon._status._event = mock.Mock
     for _ in range(30):
         (row,) = cloud.status(vms["db"].id)["ports"]
+    assert (
+        len(threads) == 1 + 1 and row["state"] == "active" and "not asked" in row["server"]["why"]
+    )
 
-    assert len(threads) == 16 and row["state"] == "active" and "not asked" in row["server"]["why"]
+    for _ in range(30):
+        cloud.run(3)
+        cloud.status(vms["db"].id)
+    assert len(threads) == 8 + 1
+
+
+def test_many_askers_take_a_quarter_of_one_of_the_servers_workers(cloud, monkeypatch):
+    monkeypatch.setattr(reads, "start_thread", lambda run, _: run())
+    queue, end, done = reads.Reads(8, lambda: None, cloud.clock), cloud.clock.now + 10, []
+
+    def read():
+        done.append(cloud.clock.now)
+        cloud.clock.now += 0.1
+
+    while cloud.clock.now < end:
+        for _ in range(8):
+            queue.ask(read, mock.Mock())
+        queue.check()
+        (cloud.clock.now,) = queue.due_times()
+
+    assert 24 <= len(done) <= 26

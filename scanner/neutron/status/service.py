@@ -11,18 +11,18 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from scanner import control
 from scanner.control import NEUTRON_SOCKETS, ControlServer, Message
 from scanner.core.errors import ScannerError
 from scanner.core.retry import Clock
-from scanner.core.text import describe, printable
+from scanner.core.text import printable
 from scanner.neutron.common.interfaces import Loop
-from scanner.neutron.common.jobs import start_thread
 from scanner.neutron.pipeline.steps import this_host
 from scanner.neutron.status import inquiry
 from scanner.neutron.status.checks.checker import Checker
+from scanner.neutron.status.reads import Reads
 from scanner.neutron.status.report import Reporter
 from scanner.wakeup import unpatched
 
@@ -30,19 +30,13 @@ LOG = logging.getLogger(__name__)
 
 # Seconds, for the loop to look at the host. Then the last look must do.
 _LONGEST_WAIT, _WAIT_IN_A_BURST = inquiry.PATIENCE, 0.2
-_MOST_READS = 8  # a call that the server has lost stays for minutes
+_MOST_CALLS = 8  # a call that the server has lost stays for minutes
 # Times what a look took. However often it is asked, the loop gives a quarter of its time at most,
 # and little while ports wait: the gate after a restart keeps asking.
 _REST_FACTOR, _REST_FACTOR_IN_A_BURST = 3, 30
 _LONGEST_TURN = 0.1  # seconds; then the ports have theirs before the look goes on
 _MOST_CLIENTS = 16
 _CHECK_EVERY = 10.0  # seconds, that the socket is there
-
-
-class _Read(NamedTuple):
-    run: Callable[[], None]
-    has_ended: Any  # an event
-    is_of_server: bool
 
 
 class Service:
@@ -65,8 +59,8 @@ class Service:
         self._askers: collections.deque[Any] = collections.deque(maxlen=_MOST_CLIENTS)
         # Those that the loop has looked for, and that wait for the checks of the rules.
         self._answerable: collections.deque[Any] = collections.deque(maxlen=_MOST_CLIENTS)
-        self._reads: collections.deque[_Read] = collections.deque(maxlen=2 * _MOST_CLIENTS)
-        self._running: set[_Read] = set()
+        self._server_reads = Reads(_MOST_CALLS, wake, clock)
+        self._drop_reads = Reads(1, wake, clock)  # privsep may have only two threads
         self._lines: collections.deque[tuple[int, str]] = collections.deque(maxlen=10)
         self._look_took = 0.0
         self._turns: Iterator[bool] | None = None  # what is left of the look that has begun
@@ -104,16 +98,15 @@ class Service:
             server.close(keep_file=True)
 
     def due_times(self) -> list[float]:
-        if self._turns:
-            return [self._clock()]
-        return [self._rest_until()] if self._askers else []
+        looks = [self._clock()] if self._turns else [self._rest_until()] if self._askers else []
+        return [*looks, *self._server_reads.due_times(), *self._drop_reads.due_times()]
 
     def check(self) -> None:
         """On the loop's thread."""
         while self._lines:
             LOG.log(*self._lines.popleft())
-        while self._reads:
-            self._start(self._reads.popleft())
+        self._server_reads.check()
+        self._drop_reads.check()
         if self._askers and not self._turns and self._clock() >= self._rest_until():
             self._turns = self._look_for([self._askers.popleft() for _ in range(len(self._askers))])
         if self._turns and not next(self._turns, False):
@@ -130,17 +123,17 @@ class Service:
             return self.reporter.pulse()
         found, reads = self.reporter.inquiry(asked) if asked else None, []
         if found:
-            reads.append(_Read(partial(found.read_server, self._loop), self._event(), True))
-            reads.append(_Read(found.read_drops, self._event(), False))
-        self._reads += reads
+            reads = [self._event(), self._event()]
+            self._server_reads.ask(partial(found.read_server, self._loop), reads[0])
+            self._drop_reads.ask(found.read_drops, reads[1])
         self._askers.append(has_looked := self._event())
         self._wake()
         if not self.reporter.is_in_a_burst():
             has_looked.wait(_LONGEST_WAIT)
         elif self._clock() >= self._rest_until():
             has_looked.wait(_WAIT_IN_A_BURST)
-        for read in reads:
-            read.has_ended.wait(began + inquiry.PATIENCE - time.monotonic())
+        for has_ended in reads:
+            has_ended.wait(began + inquiry.PATIENCE - time.monotonic())
         return self.reporter.report(asked, found and copy.copy(found))
 
     def _rest_until(self) -> float:
@@ -158,24 +151,3 @@ class Service:
         self._answerable += askers
         self.reporter.looked_at = now = self._clock()
         self._look_took = spent + now - began
-
-    def _start(self, read: _Read) -> None:
-        def run() -> None:
-            try:
-                read.run()
-            except Exception as error:
-                LOG.warning("Cannot read a port for status: %s", describe(error))
-            finally:
-                self._running.discard(read)
-                read.has_ended.set()
-
-        if (
-            sum(each.is_of_server == read.is_of_server for each in self._running.copy())
-            < _MOST_READS
-        ):
-            self._running.add(read)
-            with contextlib.suppress(RuntimeError):  # the process may have no more threads
-                start_thread(run, 0)
-                return
-        self._running.discard(read)
-        read.has_ended.set()
