@@ -21,6 +21,7 @@ from scanner.core.text import describe, listing, printable
 if TYPE_CHECKING:
     from scanner.config.loading import Config
 
+_ATTEMPTS = 5
 # All in seconds.
 _PATIENCE = 4.0  # the agent takes two at most
 _PULSE_PATIENCE = 10.0  # a health check that fails may have the agent killed
@@ -115,9 +116,7 @@ def _ask_all(folder: Path, question: Message, patience: float) -> tuple[list[Mes
     agents, errors = [], []
     for path in (paths := sockets(folder)):
         try:
-            agents.append(
-                control.ask(path, {"ask": "status", **question}, patience, printable(path))
-            )
+            agents.append(_ask(path, {"ask": "status", **question}, patience))
         except NoAgentError as error:
             errors.append(f"{error}: it is stopped or still starting, or runs the stock loop")
         except ScannerError as error:
@@ -126,6 +125,17 @@ def _ask_all(folder: Path, question: Message, patience: float) -> tuple[list[Mes
         where = f"in the state_path {printable(folder)}"
         errors.append(f"no agent answers {where}: it runs the stock loop, or is still starting")
     return agents, errors
+
+
+def _ask(path: Path, question: Message, patience: float) -> Message:
+    """An agent that has too many clients drops one."""
+    for _ in range(_ATTEMPTS):
+        try:
+            return control.ask(path, question, patience, printable(path))
+        except NoAgentError:
+            if not control.is_listening(path):
+                raise
+    raise ScannerError(f"the agent on {printable(path)} has too many questions at once")
 
 
 def _unclear_words(words: list[str], ports: list[Message], agents: list[Message]) -> Iterator[str]:

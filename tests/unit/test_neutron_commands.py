@@ -168,6 +168,14 @@ def test_the_gate_waits_for_a_fresh_look_that_is_sound(command, answers):
     assert command("status", "--check", "--wait", "3") == (1, "not sound: too late\n")
 
 
+def test_an_agent_that_drops_a_client_is_asked_again_and_not_called_stopped(command, answers):
+    answers += [None, None, {}]  # its thread fails, and it closes the connection
+    assert command("status", "--alive") == (0, "alive\n")
+
+    answers[:] = [None]
+    assert "too many questions" in command("status", "--alive")[1]
+
+
 def test_alive_fails_only_for_an_agent_that_is_hung_or_stopped(command, answers, tmp_path):
     answers += [{"why": "no server", "stuck": "in a call"}, {"hung": "for 40 s in the scan"}, {}]
     assert command("status", "--alive") == (0, "alive\n")
