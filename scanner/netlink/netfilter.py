@@ -65,7 +65,9 @@ class Notices:
                 chain = messages.text(attributes, _CHAIN_ATTRIBUTES[kind])
                 table = messages.text(attributes, _TABLE) or ""
                 commit.add(Notice(_PROGRAMS.get(body[0], NFT), table, chain))
-            elif kind == _NEW_TABLE and messages.text(attributes, _TABLE) not in _PROGRAMS_TABLES:
+            elif kind == _NEW_TABLE and not (
+                body[0] in _PROGRAMS and messages.text(attributes, _TABLE) in _PROGRAMS_TABLES
+            ):
                 commit.add(Notice(NFT, "", None))  # it may have become dormant, or woken
         return {**changes, **dict.fromkeys(commit)}, has_overflowed
 

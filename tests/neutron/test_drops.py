@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from scanner.netlink import namespace
+from scanner.netlink import namespace, netfilter
 from scanner.netlink.queries import Queries, Tunnel
 from scanner.neutron.common import root
 from scanner.neutron.status.checks import others, rulesets
@@ -104,6 +104,41 @@ def test_no_packet_gets_past_a_drop_that_is_called_certain(arrives, kind):
 
         assert not (found and has_arrived), (policy, chains)
     assert named > dropped / 2 > 15
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "ip6 saddr != 2001:db8::/32 drop",
+        "ip6 nexthdr udp drop",
+        "ip6 nexthdr != icmpv6 drop",
+        "tcp dport 23 jump { counter; drop; }",
+    ],
+)
+def test_a_drop_for_ipv6_or_in_a_nameless_chain_is_not_taken_for_the_tunnels(arrives, rule):
+    load("nft", "ACCEPT", {})
+    run(["nft", f"add rule inet fw INPUT {rule}"])
+
+    assert arrives(30) and not findings()
+
+
+def test_an_operators_chain_may_be_called_neutron_something(arrives):
+    rules = "-N neutron-vxlan", "-A INPUT -j neutron-vxlan", "-A INPUT -p udp -j DROP"
+    for rule in rules:
+        run(["iptables", *rule.split()])
+    assert findings() and not arrives()
+
+    run(["iptables", "-A", "neutron-vxlan", "-j", "ACCEPT"])
+    assert arrives(30) and not findings()
+
+
+@pytest.mark.parametrize(("table", "is_heard"), [("inet filter", True), ("ip filter", False)])
+def test_a_table_that_wakes_is_heard_of_unless_iptables_announces_it_anyway(host, table, is_heard):
+    run(["nft", f"add table {table} {{ flags dormant; }}"])
+    with contextlib.closing(netfilter.Notices(netfilter.listen().detach())) as notices:
+        run(["nft", f"add table {table}"])
+
+        assert bool(notices.read()[0]) == is_heard
 
 
 def test_a_dormant_table_drops_nothing_and_an_odd_name_is_never_passed_to_nft(arrives, monkeypatch):

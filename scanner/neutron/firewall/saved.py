@@ -93,6 +93,14 @@ def parse_sets(text: str) -> dict[str, dict[str, bool]]:
     return sets
 
 
+def neutrons_prefixes() -> tuple[str, ...]:
+    """Return how its chains' names start. Most are named after the agent's program."""
+    from neutron.agent.linux import iptables_manager
+
+    shared = "neutron-filter-top", "neutron-postrouting-bottom"
+    return f"{iptables_manager.binary_name}-", *shared, *PREFIXES
+
+
 def _on_one_line(text: str) -> str:
     """A comment or a log prefix may hold a newline, which is saved as it is."""
     return _QUOTED.sub(lambda quoted: quoted[0].replace("\n", " "), text)

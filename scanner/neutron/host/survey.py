@@ -95,7 +95,8 @@ class Survey:
     def hear_notices(self) -> set[str]:
         """Return the programs whose tables may have changed in a way that matters."""
         changes, were_lost = self._notices.read() if self._notices else ({}, False)
-        if were_lost or any(not (n.chain or "").startswith("neutron") for n in changes):
+        own = saved.neutrons_prefixes() if changes else ()  # macvtap has none
+        if were_lost or any(not (n.chain or "").startswith(own) for n in changes):
             self.others_changes = (self.others_changes or 0) + 1
             self._others_wrote_at = self._clock()
         changes = {notice: by for notice, by in changes.items() if notice.program != NFT}

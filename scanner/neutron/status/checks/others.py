@@ -40,6 +40,7 @@ def tunnels(facts: Facts) -> Iterator[Finding]:
 
     family, what = _family(address), f"the tunnels' packets to UDP port {port}"
     udp = {"-p": lambda name: name in ("17", "udp"), "--dport": drops.is_port(port)}
+    udp["--family"] = family.__eq__
     udp["--state"] = is_new  # each way has its own source port, so none is a reply
     inward = {**udp, "-d": is_address(address), "-i": is_underlay}
     outward = {**udp, "-s": is_address(address), "-o": is_underlay}
@@ -116,11 +117,12 @@ def _of_guest(tap: str, port: Details, bridge: str, seen_by: set[str]) -> Iterat
             frames = {link: is_link(tap), end: is_mac(port["mac_address"])}
             frames.update({"--logical-in": on_bridge, "--logical-out": on_bridge})
             frames["-p"] = _is_ethertype("IPv4" if family == "ip" else "IPv6")
+            frames["--family"] = family.__eq__
             yield _Traffic(what, [tap], "bridge", _BRIDGED, frames)
             if family in seen_by:
                 packets = {"-i": on_bridge, "-o": on_bridge, physdev: is_link(tap)}
                 packets.update({end: is_address(address), "--state": is_new})
-                packets["--physdev-is-bridged"] = lambda _: True
+                packets.update({"--physdev-is-bridged": lambda _: True, "--family": family.__eq__})
                 yield _Traffic(what, [tap], family, _BRIDGED, packets)
 
 

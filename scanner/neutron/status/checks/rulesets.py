@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from scanner.core.text import describe
 from scanner.neutron.common import root
-from scanner.neutron.firewall.saved import as_saved, split_tables
+from scanner.neutron.firewall.saved import as_saved, neutrons_prefixes, split_tables
 from scanner.neutron.firewall.spelling import Options, options
 
 _FAMILIES = {"iptables": "ip", "ip6tables": "ip6", "ebtables": "bridge"}
@@ -34,6 +34,8 @@ _NFT_MATCHES = [
 ]
 _NFT_NOISE = re.compile(r'comment ".*"$|\bcounter\b|\blog\b(?: (?:prefix "[^"]*"|level \w+))*')
 _NFT_VERDICT = re.compile(r"(?:^| )(?:(accept|drop|return)|(reject).*|(jump|goto) (\S+))$")
+_NFT_NAMELESS_CHAIN = re.compile(r"(?:jump|goto) \{\n.*?^\t\t\}", re.M | re.S)
+_NFT_FAMILY = re.compile(r"(?:^| )(ip6?) (?:[sd]addr|protocol|nexthdr) ")  # which they imply
 _NFT_NOT_UDP = re.compile(r"(?:^| )(tcp|icmp|icmpv6|sctp) (?:[sd]port|type|flags) ")
 
 
@@ -131,7 +133,7 @@ def _nft_tables(text: str) -> list[tuple[str, str, str]]:
 def parse_nft(table: str) -> dict[str, Chain]:
     chains = {}
     for name, body in re.findall(r"^\tchain (\S+) \{[^\n]*\n(.*?)^\t\}", table, re.M | re.S):
-        lines = [line.strip() for line in body.splitlines()]
+        lines = [line.strip() for line in _NFT_NAMELESS_CHAIN.sub("jump ?", body).splitlines()]
         heads = [line for line in lines if re.match(r"type \w+ hook |comment \"", line)]
         rules = [Rule(line, _from_nft(line)) for line in lines if line and line not in heads]
         head = re.search(r"type \w+ hook (\w+) .*policy (\w+);", " ".join(heads))
@@ -148,6 +150,8 @@ def _from_nft(rule: str) -> Options:
         found[flag] = verdict[4] or (verdict[1] or verdict[2]).upper()
     elif re.search(r"\b(vmap|queue|[sd]nat|redirect|masquerade|fwd|tproxy)\b", rest):
         found["-j"] = "?"
+    if family := _NFT_FAMILY.search(rest):
+        found["--family"] = family[1]
     if other := _NFT_NOT_UDP.search(rest):
         found["-p"] = other[1]
     elif re.search(r"(?:^| )udp dport", rest):
@@ -162,8 +166,9 @@ def _from_nft(rule: str) -> Options:
 
 def parse_saved(text: str, program: str, family: str) -> Iterator[Table]:
     """Leave out Neutron's chains, and the jumps to them."""
+    own = "|".join(map(re.escape, neutrons_prefixes()))
     for name, lines in split_tables(text):
-        chains, above_neutrons, own = {}, None, _neutrons_chains()
+        chains, above_neutrons = {}, None
         for chain, policy in re.findall(rf"^:(?!{own})(\S+) (\S+)", lines, re.M):
             hook = chain.lower() if chain in _HOOKS else None
             chains[chain] = Chain([], policy if policy != "-" else "RETURN", hook)
@@ -173,10 +178,3 @@ def parse_saved(text: str, program: str, family: str) -> Iterator[Table]:
             elif (name, chain) == ("filter", "FORWARD") and chain in chains:
                 above_neutrons = len(chains[chain].rules)
         yield Table(f"the {name} table of {program}", family, chains, above_neutrons)
-
-
-def _neutrons_chains() -> str:
-    """Return a pattern for their names. Those of iptables are named after the agent's program."""
-    from neutron.agent.linux import iptables_manager
-
-    return f"neutron|{re.escape(iptables_manager.binary_name)}"
