@@ -7,6 +7,7 @@ import os
 import select
 import socket
 import struct
+import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -242,8 +243,7 @@ def test_a_tap_is_closed_once_the_address_that_kept_it_open_goes(host, patrol, m
     patrol()
     assert not ipv6_is_off(tap)
 
-    with IPRoute() as ipr:
-        ipr.addr("del", index=host.link(tap).ifindex, address="2001:db8::1", prefixlen=64)
+    subprocess.run(["ip", "address", "del", "2001:db8::1/64", "dev", tap], check=True)
     patrol()
     assert ipv6_is_off(tap)
 

@@ -3,12 +3,18 @@
 import contextlib
 import select
 import socket
+import subprocess
 
 import pytest
 from pyroute2 import IPRoute
 
 from scanner.netlink import routefilter, routing
 from scanner.netlink.routing import Routing, Use
+
+
+def ip(words):
+    """For deletions, as the kernel refuses those of the oldest pyroute2."""
+    subprocess.run(["ip", *words.split()], check=True)
 
 
 class Router:
@@ -62,7 +68,7 @@ def test_a_busy_links_routes_wake_nobody_and_hide_no_other_link(router, uses, ve
     assert links(uses.read()) == set(busy)
 
     for hops in (1, 2, 8):
-        router.ipr.route("del", dst=router.route(*busy[:hops], version=version))
+        ip(f"route del {router.route(*busy[:hops], version=version)}")
     router.ipr.route("add", dst="192.0.2.0/24", type="blackhole")
     assert not is_woken(uses)
 
@@ -73,7 +79,7 @@ def test_a_busy_links_routes_wake_nobody_and_hide_no_other_link(router, uses, ve
 
 def test_a_route_that_came_and_went_is_seen(router, uses):
     link = router.link("quiet")
-    router.ipr.route("del", dst=router.route(link))
+    ip(f"route del {router.route(link)}")
 
     assert uses.read() == [Use(link, None, False)] and uses.read() == []
 
@@ -103,7 +109,7 @@ def test_addresses_are_heard_on_a_busy_link_but_for_link_local_ones(router, uses
 
     router.ipr.addr("add", index=link, address="169.254.0.1", prefixlen=16, scope=253)
     router.ipr.addr("add", index=link, address="2001:db8::1", prefixlen=64)
-    router.ipr.addr("del", index=link, address="2001:db8::1", prefixlen=64)
+    ip(f"address del 2001:db8::1/64 dev {socket.if_indextoname(link)}")
     assert {use.address for use in uses.read()} == {None, "169.254.0.1", "2001:db8::1"}
 
 

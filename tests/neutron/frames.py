@@ -12,7 +12,9 @@ def arp_request(mac, address, target="10.0.255.254"):
 
 def guest(host, tap):
     """Return the guest's end of a tap."""
-    return open(host.open_tap(tap), "r+b", buffering=0)
+    end = open(host.open_tap(tap), "r+b", buffering=0)  # noqa: SIM115
+    host.writer.find(tap)  # which has the kernel tell its bridge of the carrier now, and not soon
+    return end
 
 
 class Wire:

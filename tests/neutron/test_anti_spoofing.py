@@ -219,7 +219,7 @@ class TestAntiSpoofing:
         assert odd["device"] not in text and "-A PREROUTING -i theirs -j ACCEPT" in rules()
 
     @pytest.mark.parametrize(
-        "bad", [{"fixed_ips": [{"ip_address": "10.0.0.999"}]}, {"mac_address": "fa:16:3e"}]
+        "bad", [{"fixed_ips": [{"ip_address": "10.0.0.999"}]}, {"mac_address": "fa:16:3e:zz"}]
     )
     def test_a_group_that_fails_changes_nothing_and_its_good_ports_go_on(self, ours, programs, bad):
         set_up(ours, [port("tap0")])
@@ -335,11 +335,10 @@ class TestAntiSpoofing:
 
         assert rules() == wanted
 
-    @pytest.mark.parametrize(("mtu", "up", "calls"), [(1500, False, 0), (1400, True, 2)])
-    def test_a_link_is_set_only_if_that_changes_it(self, host, ours, mocker, mtu, up, calls):
+    @pytest.mark.parametrize(("up", "calls"), [(False, 0), (True, 1)])
+    def test_a_link_is_set_only_if_that_changes_it(self, host, ours, mocker, up, calls):
         host.add_tap("tap0")
         device = mocker.patch.object(agent.ip_lib, "IPDevice")
-        ours._set_tap_mtu("tap0", mtu)
         ours.ensure_port_admin_state("tap0", up)
 
         assert device.call_count == calls

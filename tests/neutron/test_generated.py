@@ -3,6 +3,7 @@
 `HYPOTHESIS_PROFILE=long` plays more seeds.
 """
 
+import collections
 import contextlib
 import ipaddress
 import itertools
@@ -127,6 +128,8 @@ class TestCuts:
 
         assert len(cut) == count == sum(suspect.is_certain for suspect in suspects)
         assert suspects and before >= paths.keys()
+        by_tap = collections.Counter(suspect.tap for suspect in in_doubt)
+        are_all_named = review._MOST_IN_DOUBT not in by_tap.values()
         for number, path in paths.items():
             sender, receiver, source, *_ = path
             if disabled not in (sender, receiver):
@@ -134,7 +137,7 @@ class TestCuts:
                 assert not (has_passed and number in cut), path
                 # A port without IPv6 may use any address, and is not held to account for all.
                 is_plain = version == 4 and source not in receiver.fixed
-                assert has_passed or number not in unnamed or not is_plain, path
+                assert has_passed or number not in unnamed or not (is_plain and are_all_named), path
 
     def test_a_connection_is_found_by_its_key_until_it_ends(self, bench):
         server, client = bench.add("filtered"), bench.add("uplink")

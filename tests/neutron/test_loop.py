@@ -264,7 +264,7 @@ def test_a_refilter_that_comes_during_a_failing_pass_is_not_lost(world):
 
 
 def test_a_server_that_only_reads_delays_no_port_for_a_cooldown(world, monkeypatch):
-    monkeypatch.setattr(backlog, "LONGEST_SERVER_WAIT", 0.05)
+    monkeypatch.setattr(backlog, "_LONGEST_SERVER_WAIT", 0.05)
     world.fail("up", error=oslo_messaging.RemoteError)
     names = [world.host.add_tap(f"tap{number}").name for number in range(2, 12)]
     until(lambda: world.parked() == len(names))

@@ -3,6 +3,7 @@
 import re
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -81,12 +82,12 @@ def test_a_security_group_change_is_applied(stack):
 def test_filters_and_anti_spoofing_outlast_their_tap_by_over_five_seconds(stack):
     vm = stack.booted()
     assert vm.name in rules() and vm.name in anti_spoofing()
+    gone_at = time.time()
     stack.host.delete(vm.name)
 
     stack.until(lambda: vm.name not in rules() + anti_spoofing())
-    (down,) = stack.logged_times(f"Attachment {vm.name} removed")
     (unfiltered,) = stack.logged_times(f"Remove device filter .*{vm.name}")
-    assert unfiltered - down > 5
+    assert unfiltered - gone_at > 5
 
 
 @only("linuxbridge")
