@@ -6,6 +6,7 @@ Each round plays every event once, in another order. Damage is done to the first
 import collections
 import concurrent.futures
 import contextlib
+import copy
 import itertools
 import math
 import random
@@ -52,7 +53,7 @@ class Traffic:
                     self.passed_at[flow] = time.monotonic()
                 self.longest_stall = max(self.longest_stall, time.monotonic() - last)
             for old in self.forbidden:
-                new = Flow(old.client, self.server, "udp")
+                new = copy.copy(old)  # a Flow of its own would use up their numbers
                 new.number = number
                 for flow in (old, new):
                     self._probe(flow)
