@@ -608,3 +608,33 @@ def test_each_branch_of_other_programs_chains_is_followed_but_not_neutrons():
         "LOG",
         "RETURN",
     }
+
+
+@pytest.mark.parametrize(
+    ("rule", "is_a_part"),
+    [
+        ("-s 192.0.2.1 -j MARK", True),
+        ("-m recent --set", True),
+        ("-j empty", True),
+        ("-j loop", False),
+        ("-j LOG", False),
+        ("-i eth0 -j MARK", False),
+        (TOP, False),
+    ],
+)
+def test_what_may_be_a_part_of_a_block(rule, is_a_part):
+    found = damaged({})
+    found.have_dropped = {"empty", "neutron-filter-top"}
+
+    fate = others.PossibleBlocks(found, ("n-",), others.of_filtered_taps(GUESTS)).fate(rule)
+
+    assert fate == (Fate.GOES_ON | Fate.DROPPED if is_a_part else Fate.GOES_ON)
+
+
+@pytest.mark.parametrize(
+    "rules", [["-s 192.0.2.1 -j RETURN", "-j DROP"], [BLOCK, "-j DROP"], ["-j drops", "-j DROP"]]
+)
+def test_a_chain_that_tells_packets_apart_is_no_catch_all_drop(rules):
+    theirs = OtherRules(damaged({"list": rules}), ("n-",), lambda _: True)
+
+    assert not theirs.is_catch_all_drop("-j list")

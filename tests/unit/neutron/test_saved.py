@@ -236,3 +236,11 @@ def test_a_table_whose_listing_is_cut_short_is_not_taken_for_empty(outputs):
     tables, unreadable = saved.read_tables("iptables", is_nft=True)
 
     assert list(tables) == ["raw"] and "cut short" in unreadable["filter"]
+
+
+def test_a_newline_in_a_comment_starts_no_rule(outputs):
+    outputs["iptables-save"] = '*filter\n:a - [0:0]\n-A a --comment "x\n-A a y" -j DROP\nCOMMIT\n'
+
+    tables, _ = saved.read_tables("iptables", is_nft=True)
+
+    assert tables == {"filter": {"a": ['--comment "x -A a y" -j DROP']}}

@@ -296,7 +296,8 @@ class _Network:
         if uplink and self.parent and wanted.kind != "flat" and not self._why_uplink_is_theirs():
             # A VLAN device starts with its parent's MTU, and one that is too large does no harm.
             is_too_large = wanted.kind != "vlan" and uplink.mtu > mtu and may_lower
-            wrong += [uplink] if uplink.mtu < mtu or is_too_large else []
+            if uplink.mtu < mtu or is_too_large:
+                wrong.append(uplink)
         if bridge and self.is_our_bridge and (bridge.mtu < mtu or (bridge.mtu > mtu and may_lower)):
             wrong.append(bridge)
         subject = f"the MTU of {self.name}"
