@@ -16,6 +16,7 @@ from tests.neutron.frames import Wire, arp_request
 from tests.neutron.stack import sql
 
 BURST, VNIS = 200, (1, 2, 3, 4)
+SETTLING = 70  # seconds, until the checks that follow the last change have run
 IDLE = 156  # seconds: three of the longest period at which the agent looks at anything
 
 
@@ -94,7 +95,7 @@ def one_more(turns, vm, times=4):
 def idle(turns, vms):
     for agent in turns:
         plugged_times(turns.stack, vms, lambda agent=agent: turns.start(agent))
-        time.sleep(20)
+        time.sleep(SETTLING)
         before = sum(turns.agent_cpu())
         time.sleep(IDLE)
         used = sum(turns.agent_cpu()) - before

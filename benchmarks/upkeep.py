@@ -11,6 +11,7 @@ import sys
 import time
 
 from benchmarks import measure, repairs, standin
+from benchmarks.neutron import SETTLING
 from benchmarks.turns import AGENT_SETTINGS, Turns
 from scanner.core.ports import bridge_of, device_of
 from tests.neutron import damage
@@ -94,6 +95,7 @@ class FullHost:
 
 
 def idle(host):
+    time.sleep(SETTLING)
     share = host.share_of_a_core(lambda: time.sleep(104))  # twice the longest period
     return [("idle, with privsep and its programs", f"{share:.2f}%", "2% of a core", share <= 2)]
 
@@ -163,6 +165,7 @@ def routes(host):
         host.turns.rest()
 
     loading = host.longest_hold(load)
+    time.sleep(SETTLING)
     quiet = host.share_of_a_core(lambda: time.sleep(26))
     for verb in ("del", "add"):
         (stack.folder / verb).write_text(commands(verb, AT_ONCE))
