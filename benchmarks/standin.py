@@ -55,8 +55,8 @@ def time_the_looks():
         began = time.monotonic()
         first(upkeep)
 
-    def end(service):
-        last(service)
+    def end(service, has_time):
+        last(service, has_time)
         if (seconds := time.monotonic() - began) > 0.005:
             note("holds", seconds)
 

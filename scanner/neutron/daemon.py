@@ -31,6 +31,7 @@ LOG = logging.getLogger(__name__)
 
 _LONGEST_STOP = 5.0
 _STOCK_SCAN_EVERY = 60.0  # seconds; with a stock manager, whatever changes wakes the loop
+_SLOW_PASS = 0.1  # seconds; then the ports come before the routine checks
 _LONGEST_PASS = 0.01  # seconds; then it looks for new work before it starts another batch
 
 
@@ -125,7 +126,7 @@ class Daemon:
         if self._upkeep and self._status:
             self._upkeep.check()
             self.health.is_connected = self._upkeep.reconnects.is_connected()
-            self._status.check()
+            self._status.check(has_time=self._clock() < began + _SLOW_PASS)
         blocker = "the first filters of the running ports" if filters.is_starting else None
         self._activity.blocked_by(blocker)
         end = self._clock() + _LONGEST_PASS

@@ -27,6 +27,31 @@ def test_the_timers_look_at_one_slow_area_in_a_pass(cloud, looked):
     assert len(looked) == 1
 
 
+def test_a_flood_of_notices_puts_a_look_off_for_one_pass_only(cloud, looked, monkeypatch):
+    upkeep = cloud.loop._scanner_daemon._upkeep
+
+    def hear_slowly():
+        cloud.clock.now += 0.2
+        return set()
+
+    monkeypatch.setattr(upkeep.survey, "hear_notices", hear_slowly)
+    cloud.clock.now += 60
+    for count in (0, 1, 1, 2):
+        upkeep.check()
+        assert len(looked) == count
+
+
+def test_the_routine_checks_do_not_follow_a_slow_look_in_its_pass(cloud, looked, monkeypatch):
+    daemon, checked = cloud.loop._scanner_daemon, []
+    monkeypatch.setattr(daemon._status._checker, "check", lambda: checked.append(len(looked)))
+    cloud.clock.now += 60
+    daemon.make_pass()
+    assert looked and not checked
+
+    cloud.run(10)
+    assert checked
+
+
 def test_status_is_answered_after_every_area_with_a_turn_for_the_ports_between(cloud, looked):
     daemon = cloud.loop._scanner_daemon
     service, areas = daemon._status, list(daemon._upkeep.survey.found)

@@ -70,7 +70,9 @@ class BridgeManager(StockManager, Protocol):
 class IptablesRule(Protocol):
     chain: str
     rule: str
+    comment: str | None
     top: bool
+    wrap: bool
 
 
 class IptablesTable(Protocol):

@@ -16,6 +16,7 @@ LOG = logging.getLogger(__name__)
 
 # A table that only "contains incompatible base-chains" is printed all the same.
 _UNPRINTED = re.compile(r"^# Table `(\w+)' is incompatible", re.MULTILINE)
+_TABLE = re.compile(r"\*(?<=\n\*)(\w+)\n")  # a search for "^" would try every character
 _QUOTED = re.compile(r' "[^"\\]*(?:\\.[^"\\]*)*"', re.DOTALL)
 
 
@@ -57,7 +58,7 @@ def read_tables(program: str, is_nft: bool) -> tuple[Tables, dict[str, str]]:
 
 def split_tables(text: str) -> list[tuple[str, str]]:
     """Return the name and the lines of each table in a saved text, with each rule on one line."""
-    _, *parts = re.split(r"^\*(\w+)\n", _on_one_line(text), flags=re.MULTILINE)
+    _, *parts = _TABLE.split(_on_one_line(f"\n{text}"))
     return list(zip(parts[::2], parts[1::2]))
 
 

@@ -32,6 +32,7 @@ class Looks:
         self._link_paces = [self._paces[area] for area in (LINKS, ENTRIES) if area in self._paces]
         self._unseen: set[str] = set()  # the programs with a notice since their last look
         self._set_ups = 0
+        self._has_given_way = False  # to the ports, since the notices alone took a whole turn
 
     def due_times(self) -> list[float]:
         return [*(pace.due_at for pace in self._paces.values()), *self._survey.links.due_times()]
@@ -59,8 +60,13 @@ class Looks:
 
     def check(self) -> None:
         """Look where a look is due, the longest due first."""
+        heard_from = self._clock()
         self.hear()
         began = self._clock()
+        # Once only, so that no flood of notices keeps a hole open.
+        self._has_given_way = began >= heard_from + _LONGEST_TURN and not self._has_given_way
+        if self._has_given_way:
+            return
         for area in sorted(self._paces, key=lambda area: self._paces[area].due_at):
             if self._paces[area].due_at <= began and self._clock() < began + _LONGEST_TURN:
                 self._take_turn(area)

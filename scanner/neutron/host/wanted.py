@@ -6,6 +6,7 @@ import collections
 import ipaddress
 import re
 from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 from scanner.core.ports import bridge_of, device_of
 from scanner.netlink.queries import Tunnel
@@ -29,6 +30,17 @@ _TABLES = "raw", "filter", "nat", "mangle"
 _MAC = re.compile(r"(?<=--mac-source )\S+")
 
 
+# Neutron makes every rule anew in each update, and is slow to print one. So this is by its fields.
+_Lines = dict[tuple[object, ...], tuple[str, str]]
+
+
+class _ReadTable(NamedTuple):
+    table: Table
+    rules: list[IptablesRule]  # what it was read from
+    chains: set[str]
+    lines: _Lines
+
+
 class Wanted:
     def __init__(
         self,
@@ -41,7 +53,7 @@ class Wanted:
         self._steps = steps
         self._kernel = kernel
         self._bridge_manager = bridge_manager
-        self._iptables: dict[IptablesTable, tuple[list[IptablesRule], set[str], Table]] = {}
+        self._iptables: dict[IptablesTable, _ReadTable] = {}
         self._spoofing: dict[str, tuple[Details, dict[str, list[str]]]] = {}
         self._tunnel: tuple[str, Tunnel] | None = None  # the config's, with its local address
         self._vlan_names: dict[tuple[str, int], str] = {}  # Neutron logs each shortening
@@ -125,12 +137,11 @@ class Wanted:
 
     def _table(self, table: IptablesTable) -> Table:
         """It takes a tenth of a second at 200 ports, so it is kept until Neutron's changes."""
-        rules, names, read = self._iptables.get(table, (None, None, None))
-        is_same = rules is not None and list(map(id, rules)) == list(map(id, table.rules))
-        if read is None or not is_same or names != table.chains:
-            read = _read_table(table)
-            self._iptables[table] = list(table.rules), set(table.chains), read
-        return read
+        known = self._iptables.get(table)
+        is_same = known and list(map(id, known.rules)) == list(map(id, table.rules))
+        if not (known and is_same and known.chains == table.chains):
+            known = self._iptables[table] = _read_table(table, known.lines if known else {})
+        return known.table
 
     def _network(self, ports: Mapping[str, Details], firewall: Firewall | None) -> Network:
         manager, details = self._bridge_manager, list(ports.values())[-1]  # the one fetched last
@@ -208,16 +219,25 @@ def set_users(firewall: Firewall) -> dict[str, list[str]]:
     return users
 
 
-def _read_table(table: IptablesTable) -> Table:
+def _read_table(table: IptablesTable, earlier: _Lines) -> _ReadTable:
     """Order the rules as Neutron does: those for the top first, and of two copies the last."""
-    lines = [str(rule) for rule in sorted(table.rules, key=lambda rule: not rule.top)]
+    lines: _Lines = {}
+    for each in sorted(table.rules, key=lambda rule: not rule.top):
+        key = each.chain, each.wrap, each.rule, each.comment
+        lines.pop(key, None)
+        lines[key] = earlier.get(key) or _line(each)
     prefix = f"{table.wrap_name}-"
     shared: dict[str, list[str]] = collections.defaultdict(list)
     chains: dict[str, list[str]] = {prefix + name: [] for name in sorted(table.chains)}
-    for line in reversed(dict.fromkeys(reversed(lines))):
-        chain, _, rule = line[len("-A ") :].partition(" ")
-        if "--mac-source" in rule:  # as the kernel prints it, so that it need not be parsed
-            rule = _MAC.sub(lambda mac: mac[0].lower(), rule)
+    for chain, rule in reversed(dict.fromkeys(reversed(lines.values()))):
         (chains if chain in chains else shared)[chain].append(rule)
     jumps = [Jumps(chain, shared[chain]) for chain in sorted(shared, key=str.isupper)]
-    return Table(chains, jumps, (prefix,))
+    return _ReadTable(Table(chains, jumps, (prefix,)), list(table.rules), set(table.chains), lines)
+
+
+def _line(rule: IptablesRule) -> tuple[str, str]:
+    """Return its chain and its text."""
+    chain, _, text = str(rule)[len("-A ") :].partition(" ")
+    if "--mac-source" in text:  # as the kernel prints it, so that it need not be parsed
+        text = _MAC.sub(lambda mac: mac[0].lower(), text)
+    return chain, text

@@ -101,8 +101,8 @@ class Service:
         looks = [self._clock()] if self._turns else [self._rest_until()] if self._askers else []
         return [*looks, *self._server_reads.due_times(), *self._drop_reads.due_times()]
 
-    def check(self) -> None:
-        """On the loop's thread."""
+    def check(self, has_time: bool = True) -> None:
+        """On the loop's thread. Without `has_time`, what nobody waits for is left for later."""
         while self._lines:
             LOG.log(*self._lines.popleft())
         self._server_reads.check()
@@ -111,7 +111,8 @@ class Service:
             self._turns = self._look_for([self._askers.popleft() for _ in range(len(self._askers))])
         if self._turns and not next(self._turns, False):
             self._turns = None
-        self._checker.check()
+        if has_time:
+            self._checker.check()
         while self._answerable and not self._checker.is_reading_rules:
             self._answerable.popleft().set()
 
