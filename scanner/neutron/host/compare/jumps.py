@@ -22,13 +22,21 @@ class _Chain:
 
     def __init__(self, name: str, rules: Sequence[str], prefixes: tuple[str, ...]) -> None:
         self.name = name
-        self.rules = list(rules)
+        self.rules: list[str] = []
         self.foreign: list[int] = []  # the places of other programs' rules
         self._by_target: dict[str, list[int]] = {}
-        for place, leads_to in enumerate(map(target, rules)):
-            self._by_target.setdefault(leads_to, []).append(place)
-            if not leads_to.startswith(prefixes):
+        self._prefixes = prefixes
+        self.become(list(rules))
+
+    def become(self, rules: list[str]) -> None:
+        """After a flush each tap's jumps are appended, so the rules above are not read again."""
+        if rules[: len(self.rules)] != self.rules:
+            self.rules, self.foreign, self._by_target = [], [], {}
+        for place in range(len(self.rules), len(rules)):
+            self._by_target.setdefault(leads_to := target(rules[place]), []).append(place)
+            if not leads_to.startswith(self._prefixes):
                 self.foreign.append(place)
+        self.rules = rules
 
     def places_of(self, jump: str) -> list[int]:
         return [p for p in self._by_target.get(target(jump), ()) if is_same(self.rules[p], jump)]
@@ -58,9 +66,9 @@ def in_jumps(
         guard = _guard(wanted, found, jumps, may_accept, guests) if name in guarded else None
         if not (what := _find_fault(chain, jumps, guard)):
             continue
-        commands, rules = _write_commands(chain, jumps, _choose_place(chain, jumps, guard))
-        chains[name] = _Chain(name, rules, wanted.prefixes)
         is_lost = not _are_in_order(chain, jumps)
+        commands, rules = _write_commands(chain, jumps, _choose_place(chain, jumps, guard))
+        chain.become(rules)
         taps = [jumps.tap] if jumps.tap else guests.all_taps if is_lost else list(guests.taps)
         yield Fault(name, what, taps, [f"-N {name}", *commands] if is_missing else commands)
 
