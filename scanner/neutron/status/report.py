@@ -56,7 +56,8 @@ class Reporter:
         self._deleted: set[str] = set()  # port ids, as a port's view has learnt from the server
 
     def is_in_a_burst(self) -> bool:
-        return len(list(self._backlog)) > FEW
+        is_before_the_first_scan = not (self._batches.devices or self._loop.iter_num)
+        return is_before_the_first_scan or len(list(self._backlog)) > FEW
 
     def findings(self) -> list[Finding]:
         """Return the comparison's and the checks', but for those whose taps have all gone."""
