@@ -371,6 +371,20 @@ def test_the_heartbeat_follows_the_nft_tables_and_an_idle_host_is_seldom_read(
     assert "the policy of the chain forward" in cloud.heartbeat()["scanner_why"]
 
 
+@pytest.mark.parametrize(("usual_ports", "count"), [(200, 10), (1, 2)])
+def test_beside_a_busy_writer_a_large_hosts_rules_are_read_less_often(
+    cloud, vms, monkeypatch, usual_ports, count
+):
+    rounds, run = [], checker._findings
+    monkeypatch.setattr(checker, "_findings", lambda *a: rounds.append(a[0].name) or run(*a))
+    monkeypatch.setattr(checker, "_USUAL_PORTS", usual_ports)
+    for _ in range(130):
+        cloud.loop._scanner_daemon._upkeep.survey.others_changes += 1
+        cloud.run(5)
+
+    assert count - 1 <= rounds.count("RULES") <= count
+
+
 def whole(port, **changes):
     """Return a port as the server's message has it."""
     fields = {"id": port.id, "fixed_ips": [{"ip_address": port.address}]}
