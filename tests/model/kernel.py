@@ -15,6 +15,8 @@ from tests.model.server import FLOODING, LOCAL_IP
 HIDDEN = {"disable_ipv6": 1, "arp_ignore": 1, "arp_announce": 2}  # as os-vif makes a bridge
 ADVERTISED = "2001:db8::5a"  # the one address that counts as learnt from a router
 
+NEVER_ENDS = object()  # in place of a program's output
+
 
 class Kernel:
     def __init__(self):
@@ -153,7 +155,12 @@ class Kernel:
         return json.loads(json.dumps(function(*json.loads(json.dumps(arguments)))))
 
     def execute(self, command, process_input=None, **_):
+        if command[0] == "timeout":
+            command = command[3:]
+            if self.outputs.get(" ".join(command)) is NEVER_ENDS:
+                raise RuntimeError("timeout: sending signal TERM")
         program, *words = map(str, command)
+        assert self.outputs.get(" ".join([program, *words])) is not NEVER_ENDS
         if isinstance(output := self.outputs.get(" ".join([program, *words])), Exception):
             raise output
         if output is not None or program == "nft" or "-legacy" in program:

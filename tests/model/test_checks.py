@@ -9,6 +9,7 @@ from scanner.netlink.queries import NeighbourTable
 from scanner.neutron.status.checks import checker
 from scanner.neutron.status.checks.table import CHECKS
 from tests.model import host
+from tests.model.kernel import NEVER_ENDS
 from tests.model.server import HOST, Port
 from tests.model.test_repairs import BRIDGE, VXLAN
 
@@ -371,18 +372,12 @@ def test_the_heartbeat_follows_the_nft_tables_and_an_idle_host_is_seldom_read(
     assert "the policy of the chain forward" in cloud.heartbeat()["scanner_why"]
 
 
-@pytest.mark.parametrize(("usual_ports", "count"), [(200, 10), (1, 2)])
-def test_beside_a_busy_writer_a_large_hosts_rules_are_read_less_often(
-    cloud, vms, monkeypatch, usual_ports, count
-):
-    rounds, run = [], checker._findings
-    monkeypatch.setattr(checker, "_findings", lambda *a: rounds.append(a[0].name) or run(*a))
-    monkeypatch.setattr(checker, "_USUAL_PORTS", usual_ports)
-    for _ in range(130):
-        cloud.loop._scanner_daemon._upkeep.survey.others_changes += 1
-        cloud.run(5)
+def test_a_listing_that_never_ends_is_stopped_and_is_only_not_checked(cloud, vms):
+    cloud.kernel.outputs["iptables-save"] = NEVER_ENDS
+    cloud.loop._scanner_daemon._upkeep.survey.others_changes += 1
+    status = cloud.status()
 
-    assert count - 1 <= rounds.count("RULES") <= count
+    assert not status["why"] and "the tables of iptables (timeout" in str(status["unread"])
 
 
 def whole(port, **changes):

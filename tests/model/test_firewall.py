@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.model.kernel import NEVER_ENDS
 from tests.model.netfilter import PROGRAMS
 from tests.model.server import Port
 from tests.model.test_repairs import BRIDGE, repairs
@@ -381,11 +382,25 @@ def test_a_busy_writer_of_its_own_rules_costs_few_small_listings(cloud, netfilte
         cloud.run(0.1)
     programs = [command[0] for command in netfilter.commands]
 
-    assert programs.count("iptables-save") <= 1  # that of the checks for the heartbeat
+    assert "iptables-save" not in programs
     assert programs.count("iptables-restore") <= (101 if chain == "FORWARD" else 0)
 
     cloud.run(15)
     assert cloud.loop._scanner_daemon._upkeep.survey.tables["iptables"].is_whole()
+
+
+def test_a_routine_listing_that_never_ends_is_stopped_and_makes_no_hole(cloud, netfilter):
+    netfilter.change("iptables", "filter", "-N theirs")
+    cloud.kernel.outputs["iptables-save"] = NEVER_ENDS
+    cloud.run(40)
+    assert not cloud.damage()
+
+    netfilter.change("iptables", "filter", f"-I FORWARD {ACCEPT_ALL}")
+    cloud.set_repair(False)
+    cloud.run(2)
+    assert ACCEPT_ALL in str(cloud.damage())
+    del cloud.kernel.outputs["iptables-save"]
+    cloud.set_repair(True)
 
 
 def test_a_program_that_keeps_undoing_ours_is_named_and_not_fought_at_full_speed(

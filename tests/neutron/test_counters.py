@@ -54,6 +54,12 @@ def test_a_port_that_is_not_known_yet_has_no_rules():
     assert not any(rules.of_port(TAP, None, None, False).values())
 
 
+def test_a_program_is_stopped_when_its_seconds_are_up(programs):
+    assert root.execute(["echo", "a"], seconds=60) == "a\n"
+    with pytest.raises(RuntimeError, match="TERM"):
+        root.execute(["sleep", "600"], seconds=1)
+
+
 @pytest.mark.each_release
 def test_drops_are_counted_by_cause_and_reading_them_writes_nothing(
     host, real_taps, firewall, ours

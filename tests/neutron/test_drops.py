@@ -43,7 +43,7 @@ VERDICTS = [*[("-j DROP", "drop")] * 3, ("-j ACCEPT", "accept"), ("-j RETURN", "
 JUMPS = [("-j sub", "jump sub"), ("-j sub", "jump sub"), ("-g sub", "goto sub")]
 
 
-def run(command, text=None):
+def run(command, text=None, seconds=None):
     return subprocess.run(command, input=text, text=True, check=True, capture_output=True).stdout
 
 

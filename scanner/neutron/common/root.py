@@ -16,10 +16,16 @@ json.dump(getattr(importlib.import_module(module), function)(*json.load(sys.stdi
 """
 
 
-def execute(command: list[str], text: str | None = None) -> str:
-    """A failure is a `RuntimeError` with only the program's own words."""
+def execute(command: list[str], text: str | None = None, seconds: int | None = None) -> str:
+    """A failure is a `RuntimeError` with only the program's own words.
+
+    So is its end after `seconds`: a listing of nft tables starts again at each write to any, and so
+    beside a busy writer it may never end.
+    """
     from neutron.agent.linux import utils
 
+    if seconds:
+        command = ["timeout", "--verbose", str(seconds), *command]
     how = {"run_as_root": True, "privsep_exec": True, "log_fail_as_error": False}
     try:
         return str(utils.execute(command, process_input=text, **how))

@@ -38,12 +38,14 @@ def uses_nft(program: str) -> bool:
         return False
 
 
-def read_tables(program: str, is_nft: bool) -> tuple[Tables, dict[str, str]]:
+def read_tables(
+    program: str, is_nft: bool, seconds: int | None = None
+) -> tuple[Tables, dict[str, str]]:
     """Return the tables that `program` can print, and why it cannot print the others."""
     if program != EBTABLES:
-        text = root.execute([f"{program}-save"])
+        text = root.execute([f"{program}-save"], seconds=seconds)
     elif is_nft:  # where a listing would write
-        text = root.execute(["ebtables-nft-save"])
+        text = root.execute(["ebtables-nft-save"], seconds=seconds)
     else:
         text = as_saved(root.execute(["ebtables", "-t", "nat", "--concurrent", "-L"]))
     why = "it holds a rule that only nft can show, so delete that one with nft"

@@ -111,13 +111,16 @@ class Looks:
 
     def _take_turn(self, area: str) -> None:
         pace, tables, began = self._paces[area], self._survey.tables.get(area), self._clock()
-        can_wait = tables and tables.is_followed() and self._survey.has_a_busy_writer()
-        if tables and pace.is_poll_due and not (tables.is_whole() or can_wait):
-            tables.invalidate()
-        is_for_change = pace.begin_look()
+        is_poll, is_for_change = pace.is_poll_due, pace.begin_look()
         may_differ = is_for_change or self._survey.found[area] or self._survey.is_firewall_behind
-        if tables and tables.is_whole() and not may_differ:
-            return  # the kernel would have told us of a change
+        if tables and tables.is_whole():
+            if not may_differ:
+                return  # the kernel would have told us of a change
+        elif tables and is_poll:
+            if not tables.is_followed():
+                tables.invalidate()
+            elif not self._survey.has_a_busy_writer():
+                tables.refresh()
         self.look_at(area)
         if tables:
             if is_for_change and not self._has_a_remedy(area):

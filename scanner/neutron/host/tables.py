@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 
 from scanner.core.retry import Clock
@@ -14,6 +15,7 @@ from scanner.neutron.host.compare.chains import await_deletion
 from scanner.neutron.host.compare.others import DROPS, reachable
 from scanner.neutron.host.state import Found, Table
 
+_LONGEST_REFRESH = 1  # second
 _FEW_CHAINS = 10  # more take about as long to list as all do
 # [wait for others] A script may pause for 2 s between its flush and its `-X`, which would fail
 # after a repair.
@@ -33,6 +35,7 @@ class Tables:
         self._is_outdated = True
         self._changed: dict[str, set[str]] = {}  # by table
         self._is_patched = False
+        self._was_refreshed = False
         self._wanted: Mapping[str, Table] = {}
         self._watched: dict[str, set[str]] = {}
         # By table: when Neutron's chains were last written, and since when some stand empty.
@@ -46,6 +49,7 @@ class Tables:
         table, chain = notice.table, notice.chain
         if table not in self._wanted:
             return not self._wanted  # the first port's rules may just have come
+        self._was_refreshed = False
         if chain is None:
             self._is_outdated = True
         else:
@@ -60,6 +64,13 @@ class Tables:
     def invalidate(self) -> None:
         """Have the next `read` read it all."""
         self._is_outdated = True
+
+    def refresh(self) -> None:
+        """Read it all once after each change, if that is quick. The notices keep it true anyway."""
+        if not self._was_refreshed and self._wanted:
+            self._was_refreshed = True
+            with contextlib.suppress(RuntimeError, OSError):
+                self._take(*saved.read_tables(self.program, self.is_nft, _LONGEST_REFRESH))
 
     def is_followed(self) -> bool:
         """Tell whether the notices keep the copy true in the chains that matter."""
@@ -76,14 +87,17 @@ class Tables:
         self._is_outdated |= wanted.keys() != self._wanted.keys()
         self._wanted = wanted
         if wanted and (self._is_outdated or not all(map(self._patch, list(self._changed)))):
-            self._is_outdated, self._changed, self._is_patched = False, {}, False
             try:
-                self._found, self._unreadable = saved.read_tables(self.program, self.is_nft)
+                self._take(*saved.read_tables(self.program, self.is_nft))
             except (RuntimeError, OSError) as error:
-                self._found, self._unreadable = {}, dict.fromkeys(wanted, describe(error))
-            for table in wanted:
-                self._watch(table)
+                self._take({}, dict.fromkeys(wanted, describe(error)))
         return Found(self._found, self._unreadable, self._writers, self._spared_until())
+
+    def _take(self, found: saved.Tables, unreadable: dict[str, str]) -> None:
+        self._is_outdated, self._changed, self._is_patched = False, {}, False
+        self._found, self._unreadable = found, unreadable
+        for table in self._wanted:
+            self._watch(table)
 
     def _spared_until(self) -> dict[str, float]:
         now, written_at, self._written_at = self._clock(), self._written_at, {}

@@ -14,7 +14,7 @@ def outputs(monkeypatch):
     """What each command prints, by its words and any input. Every other command fails."""
     known = {}
 
-    def execute(command, text=None):
+    def execute(command, text=None, seconds=None):
         asked = " ".join(command) if text is None else (" ".join(command), text)
         if asked not in known:
             raise RuntimeError(f"{asked} has failed")

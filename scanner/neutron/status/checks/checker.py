@@ -38,7 +38,6 @@ class _Pace(NamedTuple):
 
 
 _PACES = {Round.LINKS: _Pace(30, 600), Round.COUNTS: _Pace(30, 60), Round.RULES: _Pace(60, 1800)}
-_USUAL_PORTS = 200  # a larger host's rules cost more to read, so that is done as much later
 
 
 class Checker:
@@ -81,13 +80,14 @@ class Checker:
 
     def check(self) -> None:
         """Run what is due. The loop calls it every few seconds at the least."""
-        now, size = self._clock(), max(1, len(self._batches.steps.ports) / _USUAL_PORTS)
+        now = self._clock()
         for each in self._rounds if self._loop.iter_num else ():
             (at, changes), pace = self._last.get(each, (-math.inf, None)), _PACES[each]
             if now >= at + pace.otherwise or (
-                now >= at + pace.after_a_change * (size if each is Round.RULES else 1)
+                now >= at + pace.after_a_change
                 and (changes != self._changes(each) or self._is_at_fault(each))
                 and not self._backlog.has_untried_work()  # ports come first
+                and not (each is Round.RULES and self._survey.has_a_busy_writer())
             ):
                 self._run(each)
 

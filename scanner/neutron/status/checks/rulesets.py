@@ -17,6 +17,7 @@ _FAMILIES = {"iptables": "ip", "ip6tables": "ip6", "ebtables": "bridge"}
 _THEIR_TABLES = "raw", "mangle", "nat", "filter", "security", "broute"  # of those programs
 _HOOKS = "PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"
 _TRACES = "l2-scanner-trace-"  # how the names of its tables start
+_LONGEST_LISTING = 3  # seconds
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)  # nft reads its arguments as commands
 
 _VALUE = r'(\{[^}]*\}|"[^"]*"|[^\s!@]\S*)(?= |$)'
@@ -70,7 +71,7 @@ def read_nft(programs: Collection[str]) -> Rulesets:
     for program in sorted(programs):
         with _noting(found, f"the tables of {program}"):
             command = "ebtables-nft-save" if program == "ebtables" else f"{program}-save"
-            saved = root.execute([command])
+            saved = root.execute([command], seconds=_LONGEST_LISTING)
             found.tables += parse_saved(saved, program, _FAMILIES[program])
             for name in re.findall(r"^# Table `(\w+)' is incompatible", saved, re.M):
                 found.unread.append(f"the {name} table of {program} (only nft can show it)")
