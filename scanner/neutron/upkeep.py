@@ -50,7 +50,7 @@ class Upkeep:
         def is_repair_on() -> bool:
             return loop._scanner_repairs
 
-        self._looks = Looks(survey, steps, clock)
+        self._looks = Looks(survey, steps, wake, clock)
         # Without bridges, no difference has a remedy.
         remedies = Remedies(cast(BridgeManager, loop.mgr), steps.policies, survey.links)
         self.repairs = Repairs(survey, self._looks, remedies, is_repair_on, policy, clock)

@@ -16,6 +16,7 @@ from scanner.neutron import ScannerLoopMixin, ScannerManagerMixin
 from scanner.neutron.catchup.reader import Reader
 from scanner.neutron.common import root
 from scanner.neutron.firewall import conntrack, review
+from scanner.neutron.host import tables
 from scanner.neutron.linuxbridge.manager import LinuxBridgeMixin
 from scanner.neutron.status import reads
 from scanner.neutron.status.checks import checker
@@ -134,7 +135,7 @@ def start_agent(kernel, server, clock, monkeypatch, is_ours=True):
     monkeypatch.setattr(root, "call", kernel.call)
     monkeypatch.setattr(review, "Connections", lambda: kernel.connections)
     monkeypatch.setattr(Reader, "_rpc", server)
-    for module in (checker, reads):
+    for module in (checker, reads, tables):
         monkeypatch.setattr(module, "start_thread", lambda function, wait: function())
     monkeypatch.setattr(Service, "open", lambda *_: None)
     bases = (ScannerLoopMixin, CommonAgentLoop) if is_ours else (CommonAgentLoop,)

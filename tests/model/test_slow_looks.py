@@ -4,6 +4,9 @@ import threading
 
 import pytest
 
+from scanner.neutron.host import tables
+from tests.model.test_firewall import ACCEPT_ALL, chain_of
+
 
 @pytest.fixture
 def looked(cloud, ports, monkeypatch):
@@ -63,3 +66,47 @@ def test_status_is_answered_after_every_area_with_a_turn_for_the_ports_between(c
 
     cloud.run(5)
     assert asker.is_set() and not service.due_times()
+
+
+@pytest.fixture
+def listings(cloud, ports, monkeypatch):
+    """The listings that have been started on a thread. A listing of iptables has been slow."""
+    started = []
+    monkeypatch.setattr(tables, "start_thread", lambda run, _: started.append(run))
+    monkeypatch.setattr(tables, "_QUICK_LISTING", -1)
+    cloud.kernel.netfilter.commands.clear()
+    return started
+
+
+def open_up(cloud, port):
+    netfilter = cloud.kernel.netfilter
+    netfilter.change("iptables", "filter", f"-I {chain_of(netfilter, port)} {ACCEPT_ALL}")
+
+
+def is_open(cloud, port):
+    netfilter = cloud.kernel.netfilter
+    return ACCEPT_ALL in netfilter.tables["iptables"]["filter"][chain_of(netfilter, port)]
+
+
+def test_a_slow_listing_runs_beside_the_loop_and_its_look_follows(cloud, ports, listings):
+    open_up(cloud, ports[0])
+    cloud.run(1)
+    assert len(listings) == 1 and not cloud.kernel.netfilter.commands
+
+    listings.pop()()
+    cloud.set_repair(False)
+    cloud.run(0.1)
+    assert cloud.kernel.netfilter.commands == [["iptables-save"]] and "iptables" in cloud.damage()
+    cloud.set_repair(True)
+
+
+def test_a_listing_is_not_taken_after_a_later_change_and_its_look_waits_only_once(
+    cloud, ports, listings
+):
+    open_up(cloud, ports[0])
+    cloud.run(1)
+    listings.pop()()
+    open_up(cloud, ports[1])
+    cloud.run(1)
+
+    assert not (listings or is_open(cloud, ports[0]) or is_open(cloud, ports[1]))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
 from scanner.core.retry import Clock
 from scanner.core.text import describe
 from scanner.neutron.host.pace import Pace
 from scanner.neutron.host.state import Difference
 from scanner.neutron.host.survey import ENTRIES, FIREWALL, LIMITS, LINKS, BusyError, Survey
+from scanner.neutron.host.tables import Tables
 from scanner.neutron.pipeline.steps import Steps
 
 LOG = logging.getLogger(__name__)
@@ -23,7 +25,10 @@ _LONGEST_TURN = 0.1  # then the ports have theirs, as the next area may take 0.3
 
 
 class Looks:
-    def __init__(self, survey: Survey, steps: Steps, clock: Clock) -> None:
+    def __init__(
+        self, survey: Survey, steps: Steps, wake: Callable[[], None], clock: Clock
+    ) -> None:
+        self._wake = wake
         self._survey = survey
         self._steps = steps
         self._clock = clock
@@ -31,11 +36,12 @@ class Looks:
         # Macvtap has no entries.
         self._link_paces = [self._paces[area] for area in (LINKS, ENTRIES) if area in self._paces]
         self._unseen: set[str] = set()  # the programs with a notice since their last look
+        self._listed_ahead: set[str] = set()  # those whose look waits for a listing
         self._set_ups = 0
         self._has_given_way = False  # to the ports, since the notices alone took a whole turn
 
     def due_times(self) -> list[float]:
-        return [*(pace.due_at for pace in self._paces.values()), *self._survey.links.due_times()]
+        return [*map(self._due_at, self._paces), *self._survey.links.due_times()]
 
     def is_settled(self, area: str) -> bool:
         """Tell whether nothing has changed there since the look that `survey.found` is from."""
@@ -67,8 +73,8 @@ class Looks:
         self._has_given_way = began >= heard_from + _LONGEST_TURN and not self._has_given_way
         if self._has_given_way:
             return
-        for area in sorted(self._paces, key=lambda area: self._paces[area].due_at):
-            if self._paces[area].due_at <= began and self._clock() < began + _LONGEST_TURN:
+        for area in sorted(self._paces, key=self._due_at):
+            if self._due_at(area) <= began and self._clock() < began + _LONGEST_TURN:
                 self._take_turn(area)
 
     def look_everywhere(self) -> Iterator[str]:
@@ -111,16 +117,20 @@ class Looks:
 
     def _take_turn(self, area: str) -> None:
         pace, tables, began = self._paces[area], self._survey.tables.get(area), self._clock()
-        is_poll, is_for_change = pace.is_poll_due, pace.begin_look()
-        may_differ = is_for_change or self._survey.found[area] or self._survey.is_firewall_behind
-        if tables and tables.is_whole():
-            if not may_differ:
-                return  # the kernel would have told us of a change
-        elif tables and is_poll:
+        if tables and not tables.is_whole():
             if not tables.is_followed():
-                tables.invalidate()
-            elif not self._survey.has_a_busy_writer():
-                tables.refresh()
+                if pace.is_poll_due:
+                    tables.invalidate()
+            elif area not in self._listed_ahead and self._is_worth_listing(tables, pace):
+                tables.list_ahead(self._wake)
+                if tables.is_listing:  # the look stays due, and is put off only this once
+                    self._listed_ahead.add(area)
+                    return
+        self._listed_ahead.discard(area)
+        is_for_change = pace.begin_look()
+        may_differ = is_for_change or self._survey.found[area] or self._survey.is_firewall_behind
+        if tables and tables.is_whole() and not may_differ:
+            return  # the kernel would have told us of a change
         self.look_at(area)
         if tables:
             if is_for_change and not self._has_a_remedy(area):
@@ -130,6 +140,14 @@ class Looks:
             self._end_link_rests()
         elif is_for_change:
             pace.rest(began, _PERIOD)
+
+    def _is_worth_listing(self, tables: Tables, pace: Pace) -> bool:
+        is_needed = pace.is_poll_due or tables.needs_a_slow_listing()
+        return is_needed and not self._survey.has_a_busy_writer()
+
+    def _due_at(self, area: str) -> float:
+        is_put_off = area in self._listed_ahead and self._survey.tables[area].is_listing
+        return math.inf if is_put_off else self._paces[area].due_at
 
     def _has_a_remedy(self, area: str) -> bool:
         return any(difference.remedy for difference in self._survey.found.get(area, ()))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from scanner.core.retry import Clock
 from scanner.core.text import describe
 from scanner.netlink.netfilter import Notice
+from scanner.neutron.common.jobs import start_thread
 from scanner.neutron.firewall import saved
 from scanner.neutron.firewall.names import EBTABLES
 from scanner.neutron.firewall.spelling import target
@@ -15,11 +16,13 @@ from scanner.neutron.host.compare.chains import await_deletion
 from scanner.neutron.host.compare.others import DROPS, reachable
 from scanner.neutron.host.state import Found, Table
 
-_LONGEST_REFRESH = 1  # second
+_QUICK_LISTING, _LONGEST_LISTING_AHEAD = 0.2, 2  # seconds
 _FEW_CHAINS = 10  # more take about as long to list as all do
 # [wait for others] A script may pause for 2 s between its flush and its `-X`, which would fail
 # after a repair.
 _SCRIPTS_PAUSE = 2.4
+
+_Listing = tuple[saved.Tables, dict[str, str]]
 
 
 class Tables:
@@ -35,7 +38,9 @@ class Tables:
         self._is_outdated = True
         self._changed: dict[str, set[str]] = {}  # by table
         self._is_patched = False
-        self._was_refreshed = False
+        self.is_listing = False
+        self._ahead: list[_Listing] | None = None  # what that gives; None again after a change
+        self._listing_took = 0.0
         self._wanted: Mapping[str, Table] = {}
         self._watched: dict[str, set[str]] = {}
         # By table: when Neutron's chains were last written, and since when some stand empty.
@@ -49,7 +54,7 @@ class Tables:
         table, chain = notice.table, notice.chain
         if table not in self._wanted:
             return not self._wanted  # the first port's rules may just have come
-        self._was_refreshed = False
+        self._ahead = None
         if chain is None:
             self._is_outdated = True
         else:
@@ -63,14 +68,39 @@ class Tables:
 
     def invalidate(self) -> None:
         """Have the next `read` read it all."""
-        self._is_outdated = True
+        self._is_outdated, self._ahead = True, None
 
-    def refresh(self) -> None:
-        """Read it all once after each change, if that is quick. The notices keep it true anyway."""
-        if not self._was_refreshed and self._wanted:
-            self._was_refreshed = True
-            with contextlib.suppress(RuntimeError, OSError):
-                self._take(*saved.read_tables(self.program, self.is_nft, _LONGEST_REFRESH))
+    def needs_a_slow_listing(self) -> bool:
+        """Tell whether the next `read` would keep the loop waiting, as on a full host."""
+        own = (
+            chain.startswith(self._wanted[table].prefixes)
+            for table, chains in self._changed.items()
+            if table in self._wanted
+            for chain in chains
+        )
+        return self._listing_took > _QUICK_LISTING and (self._is_outdated or any(own))
+
+    def list_ahead(self, wake: Callable[[], None]) -> None:
+        """List it all on a thread, for the next `read` to take unless a notice comes first.
+
+        It is tried once after each change. If it fails, the notices keep the copy true anyway.
+        """
+
+        def run() -> None:
+            try:
+                with contextlib.suppress(RuntimeError, OSError):
+                    ahead.append(self._list(_LONGEST_LISTING_AHEAD))
+            finally:
+                self.is_listing = False
+                wake()
+
+        if self._wanted and self._ahead is None and not self.is_listing:
+            ahead: list[_Listing] = []
+            self._ahead, self.is_listing = ahead, True
+            try:
+                start_thread(run, 0)
+            except RuntimeError:  # the process may have no more threads
+                self.is_listing = False
 
     def is_followed(self) -> bool:
         """Tell whether the notices keep the copy true in the chains that matter."""
@@ -84,14 +114,22 @@ class Tables:
         self._writers = {}
 
     def read(self, wanted: Mapping[str, Table]) -> Found:
+        if self._ahead:
+            self._take(*self._ahead.pop())
         self._is_outdated |= wanted.keys() != self._wanted.keys()
         self._wanted = wanted
         if wanted and (self._is_outdated or not all(map(self._patch, list(self._changed)))):
             try:
-                self._take(*saved.read_tables(self.program, self.is_nft))
+                self._take(*self._list())
             except (RuntimeError, OSError) as error:
                 self._take({}, dict.fromkeys(wanted, describe(error)))
         return Found(self._found, self._unreadable, self._writers, self._spared_until())
+
+    def _list(self, seconds: int | None = None) -> _Listing:
+        began = self._clock()
+        listing = saved.read_tables(self.program, self.is_nft, seconds)
+        self._listing_took = self._clock() - began
+        return listing
 
     def _take(self, found: saved.Tables, unreadable: dict[str, str]) -> None:
         self._is_outdated, self._changed, self._is_patched = False, {}, False
