@@ -16,7 +16,7 @@ from scanner.neutron.host.compare.chains import await_deletion
 from scanner.neutron.host.compare.others import DROPS, reachable
 from scanner.neutron.host.state import Found, Table
 
-_QUICK_LISTING, _LONGEST_LISTING_AHEAD = 0.2, 2  # seconds
+_QUICK_LISTING, _LONGEST_LISTING_AHEAD = 0.1, 2  # seconds
 _FEW_CHAINS = 10  # more take about as long to list as all do
 # [wait for others] A script may pause for 2 s between its flush and its `-X`, which would fail
 # after a repair.
