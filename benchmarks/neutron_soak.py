@@ -10,6 +10,7 @@ import copy
 import itertools
 import math
 import random
+import re
 import statistics
 import time
 
@@ -23,10 +24,12 @@ from tests.neutron.stack import L2POPULATION, running
 
 SEED, CROWD, DAMAGED_VNI = 1, 12, 2
 AGENTS = "agent", other_host.NAME
+TRACEBACK = re.compile(r"^.*\n.*Traceback \(most.*\n(?:.*  .*\n){1,80}.*", re.MULTILINE)
 STALL = 2.0  # seconds
 # The seconds for which a harm may leave a port open, as docs/neutron.md states them.
 HOLES = {damage.flush_all: 3, damage.change_a_rule_in_place: 3, damage.swap_a_member: 15}
 REPAIR = 30  # seconds, for anything else
+HAS_HELD = 27  # seconds; the fifth harm to a network without such a pause is taken for a fight
 
 
 class Traffic:
@@ -83,6 +86,7 @@ class Cloud:
         self.ends = [self.boot(self.networks[1], host) for host in (None, other)]
         self.crowd = [self.boot_anywhere() for _ in range(CROWD)]
         self.repairs = collections.defaultdict(list)  # seconds, by harm
+        self.repaired_at = 0.0
 
     def boot(self, network, host):
         fields = {"security_groups": [self.group]}
@@ -147,10 +151,13 @@ class Cloud:
 
     def harm_links(self, harm):
         self.stack.until(lambda: are_joined(*self.ends), REPAIR)
+        if not sum(map(len, self.repairs.values())) % len(damage.TO_LINKS):
+            time.sleep(max(0, self.repaired_at + HAS_HELD - time.monotonic()))
         harm(self.stack, self.ends[0].bridge, DAMAGED_VNI)
         began = time.monotonic()
         self.stack.until(lambda: are_joined(*self.ends) and Flow(*self.ends).open(), 4 * REPAIR)
-        self.repairs[harm.__name__].append(time.monotonic() - began)
+        self.repaired_at = time.monotonic()
+        self.repairs[harm.__name__].append(self.repaired_at - began)
 
     def await_text(self, command, text, is_there):
         for inside in ((), other_host.INSIDE):
@@ -196,7 +203,9 @@ def soak(cloud, minutes):
     sender.result()
     stall, repair = traffic.longest_stall, max(map(max, cloud.repairs.values()))
     leaks = f"{len(traffic.leaks)} of {traffic.probes:,} {' '.join(traffic.leaks[:5])}"
-    errors = sum(stack.log(agent).count("Traceback") for agent in AGENTS)
+    tracebacks = [text for agent in AGENTS for text in TRACEBACK.findall(stack.log(agent))]
+    print(*tracebacks, sep="\n")
+    errors = len(tracebacks)
     return [
         ("the longest stall of an allowed flow", f"{stall:.1f} s", f"{STALL} s", stall <= STALL),
         ("forbidden packets that pass outside a hole", leaks, "none", not traffic.leaks),
