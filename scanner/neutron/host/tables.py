@@ -114,10 +114,10 @@ class Tables:
         self._writers = {}
 
     def read(self, wanted: Mapping[str, Table]) -> Found:
+        has_other_tables, self._wanted = wanted.keys() != self._wanted.keys(), wanted
         if self._ahead:
             self._take(*self._ahead.pop())
-        self._is_outdated |= wanted.keys() != self._wanted.keys()
-        self._wanted = wanted
+        self._is_outdated |= has_other_tables
         if wanted and (self._is_outdated or not all(map(self._patch, list(self._changed)))):
             try:
                 self._take(*self._list())
