@@ -137,8 +137,8 @@ def _dropped(row: Message) -> Iterator[tuple[str, str]]:
     if not row.get("guards", {}).get("chains"):
         return
     counts = row["dropped"]
-    if not counts:
-        yield "dropped", "not known: the kernel's counts could not be read in time"
+    if not counts or ("ingress" in row["guards"]["chains"] and "ingress" not in counts):
+        yield "dropped", "not known: the kernel's counts could not be read, or not in time"
     elif not any(each["packets"] for each in counts.values()):
         yield "dropped", "nothing since its rules were written"
     else:

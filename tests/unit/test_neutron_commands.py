@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from scanner.cli import dispatch, neutroncheck, neutronstatus
+from scanner.cli import dispatch, neutroncheck, neutronstatus, neutronview
 from scanner.config import files
 from scanner.control import ControlServer
 from scanner.core.errors import ConfigError
@@ -174,6 +174,18 @@ def test_an_agent_that_drops_a_client_is_asked_again_and_not_called_stopped(comm
 
     answers[:] = [None]
     assert "too many questions" in command("status", "--alive")[1]
+
+
+@pytest.mark.parametrize(
+    ("causes", "words"),
+    [([], "not known"), (["mac"], "not known"), (["mac", "ingress"], "nothing")],
+)
+def test_drops_that_could_not_be_read_are_not_shown_as_none(causes, words):
+    counts = {cause: {"packets": 0} for cause in causes}
+    row = {"guards": {"chains": {"ingress": "i", "mac": "m"}}, "dropped": counts}
+
+    ((_, said),) = neutronview._dropped(row)
+    assert said.startswith(words)
 
 
 def test_alive_fails_only_for_an_agent_that_is_hung_or_stopped(command, answers, tmp_path):

@@ -19,7 +19,7 @@ from scanner.neutron.status.inquiry import PATIENCE
 LOG = logging.getLogger(__name__)
 
 _REST_FACTOR = 3  # times what the last read took
-_LONGEST_REST = PATIENCE / 2  # so that someone who asks alone is always served
+_LONGEST_REST = PATIENCE / 2  # which leaves someone who asks alone the time for a read
 _MOST_WAITING = 16
 
 
