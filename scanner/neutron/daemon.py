@@ -15,6 +15,7 @@ from scanner.neutron import heartbeat
 from scanner.neutron.common.activity import Activity
 from scanner.neutron.common.interfaces import Arguments, Loop, Scan, StockLoop
 from scanner.neutron.common.jobs import Jobs
+from scanner.neutron.host.looks import LONGEST_TURN
 from scanner.neutron.pipeline.adapters import adapter_for
 from scanner.neutron.pipeline.backlog import Backlog
 from scanner.neutron.pipeline.batch import Batches
@@ -31,7 +32,6 @@ LOG = logging.getLogger(__name__)
 
 _LONGEST_STOP = 5.0
 _STOCK_SCAN_EVERY = 60.0  # seconds; with a stock manager, whatever changes wakes the loop
-_SLOW_PASS = 0.1  # seconds; then the ports come before the routine checks
 _LONGEST_PASS = 0.01  # seconds; then it looks for new work before it starts another batch
 
 
@@ -126,7 +126,7 @@ class Daemon:
         if self._upkeep and self._status:
             self._upkeep.check()
             self.health.is_connected = self._upkeep.reconnects.is_connected()
-            self._status.check(has_time=self._clock() < began + _SLOW_PASS)
+            self._status.check(has_time=self._clock() < began + LONGEST_TURN)
         blocker = "the first filters of the running ports" if filters.is_starting else None
         self._activity.blocked_by(blocker)
         end = self._clock() + _LONGEST_PASS

@@ -105,7 +105,7 @@ def as_flow(packet: Packet, has_passed: bool) -> Packet:
     source, destination = packet.source_port, packet.destination_port
     if source is not None and destination is not None:
         flags = packet.tcp_flags & (_SYN | _ACK)
-        seems_an_answer = source < destination >= _FIRST_EPHEMERAL and flags != _SYN
+        seems_an_answer = source < destination >= _FIRST_EPHEMERAL and not packet.opens_a_connection
         if has_passed and (flags == _SYN | _ACK or seems_an_answer):
             destination = None  # a dropped one keeps it, since a rule would have to name it
         elif source >= _FIRST_UNPRIVILEGED:

@@ -15,7 +15,7 @@ from scanner.neutron.firewall.names import EBTABLES
 LOG = logging.getLogger(__name__)
 
 # A table that only "contains incompatible base-chains" is printed all the same.
-_UNPRINTED = re.compile(r"^# Table `(\w+)' is incompatible", re.MULTILINE)
+UNPRINTED = re.compile(r"^# Table `(\w+)' is incompatible", re.MULTILINE)
 _TABLE = re.compile(r"\*(?<=\n\*)(\w+)\n")  # a search for "^" would try every character
 _QUOTED = re.compile(r' "[^"\\]*(?:\\.[^"\\]*)*"', re.DOTALL)
 
@@ -49,7 +49,7 @@ def read_tables(
     else:
         text = as_saved(root.execute(["ebtables", "-t", "nat", "--concurrent", "-L"]))
     why = "it holds a rule that only nft can show, so delete that one with nft"
-    tables, unreadable = Tables(), dict.fromkeys(_UNPRINTED.findall(text), why)
+    tables, unreadable = Tables(), dict.fromkeys(UNPRINTED.findall(text), why)
     for name, lines in split_tables(text):
         if program == EBTABLES or "\nCOMMIT\n" in f"\n{lines}":
             tables[name] = _chains(lines, program)
@@ -73,7 +73,7 @@ def read_chains(program: str, table: str, chains: set[str]) -> SavedTable | None
         LOG.debug("Cannot list single chains: %s", describe(error))
         return None
     found = _chains(re.sub(r"^-[NP] ", ":", _on_one_line(text), flags=re.M), program)
-    return found if found.keys() == chains and not _UNPRINTED.search(text) else None
+    return found if found.keys() == chains and not UNPRINTED.search(text) else None
 
 
 def save_sets(names: Iterable[str]) -> str:

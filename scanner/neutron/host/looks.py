@@ -21,7 +21,7 @@ _PERIOD = 13.0  # with 2 for a full host's repair, damage that sends no notice l
 _PERIODS = {ENTRIES: 2 * _PERIOD, LIMITS: 4 * _PERIOD}  # their damage opens nothing
 # A hole may come during a rest, so that of the tables is short, and on a small host next to none.
 _TABLES_REST_PER_PORT, _TABLES_LONGEST_REST = 0.01, 1.5
-_LONGEST_TURN = 0.1  # then the ports have theirs, as the next area may take 0.3 on a full host
+LONGEST_TURN = 0.1  # then the ports have theirs, as the next area may take 0.3 on a full host
 
 
 class Looks:
@@ -70,11 +70,11 @@ class Looks:
         self.hear()
         began = self._clock()
         # Once only, so that no flood of notices keeps a hole open.
-        self._has_given_way = began >= heard_from + _LONGEST_TURN and not self._has_given_way
+        self._has_given_way = began >= heard_from + LONGEST_TURN and not self._has_given_way
         if self._has_given_way:
             return
         for area in sorted(self._paces, key=self._due_at):
-            if self._due_at(area) <= began and self._clock() < began + _LONGEST_TURN:
+            if self._due_at(area) <= began and self._clock() < began + LONGEST_TURN:
                 self._take_turn(area)
 
     def look_everywhere(self) -> Iterator[str]:

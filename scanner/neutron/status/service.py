@@ -19,6 +19,7 @@ from scanner.core.errors import ScannerError
 from scanner.core.retry import Clock
 from scanner.core.text import printable
 from scanner.neutron.common.interfaces import Loop
+from scanner.neutron.host.looks import LONGEST_TURN
 from scanner.neutron.pipeline.steps import this_host
 from scanner.neutron.status import inquiry
 from scanner.neutron.status.checks.checker import Checker
@@ -34,7 +35,6 @@ _MOST_CALLS = 8  # a call that the server has lost stays for minutes
 # Times what a look took. However often it is asked, the loop gives a quarter of its time at most,
 # and little while ports wait: the gate after a restart keeps asking.
 _REST_FACTOR, _REST_FACTOR_IN_A_BURST = 3, 30
-_LONGEST_TURN = 0.1  # seconds; then the ports have theirs before the look goes on
 _MOST_CLIENTS = 16
 _CHECK_EVERY = 10.0  # seconds, that the socket is there
 
@@ -98,8 +98,10 @@ class Service:
             server.close(keep_file=True)
 
     def due_times(self) -> list[float]:
-        looks = [self._clock()] if self._turns else [self._rest_until()] if self._askers else []
-        return [*looks, *self._server_reads.due_times(), *self._drop_reads.due_times()]
+        reads = [*self._server_reads.due_times(), *self._drop_reads.due_times()]
+        if self._turns:
+            return [self._clock(), *reads]
+        return [self._rest_until(), *reads] if self._askers else reads
 
     def check(self, has_time: bool = True) -> None:
         """On the loop's thread. Without `has_time`, what nobody waits for is left for later."""
@@ -145,7 +147,7 @@ class Service:
         """Look at the host and run the checks. Yield whenever it is the ports' turn."""
         began, spent = self._clock(), 0.0
         for _ in self._look():
-            if (seconds := self._clock() - began) >= _LONGEST_TURN:
+            if (seconds := self._clock() - began) >= LONGEST_TURN:
                 yield True
                 began, spent = self._clock(), spent + seconds
         self._checker.check_now(self.reporter.is_in_a_burst())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from scanner.core.text import describe
 from scanner.neutron.common import root
-from scanner.neutron.firewall.saved import as_saved, neutrons_prefixes, split_tables
+from scanner.neutron.firewall.saved import UNPRINTED, as_saved, neutrons_prefixes, split_tables
 from scanner.neutron.firewall.spelling import Options, options
 
 _FAMILIES = {"iptables": "ip", "ip6tables": "ip6", "ebtables": "bridge"}
@@ -73,7 +73,7 @@ def read_nft(programs: Collection[str]) -> Rulesets:
             command = "ebtables-nft-save" if program == "ebtables" else f"{program}-save"
             saved = root.execute([command], seconds=_LONGEST_LISTING)
             found.tables += parse_saved(saved, program, _FAMILIES[program])
-            for name in re.findall(r"^# Table `(\w+)' is incompatible", saved, re.M):
+            for name in UNPRINTED.findall(saved):
                 found.unread.append(f"the {name} table of {program} (only nft can show it)")
     with _noting(found, "nft's own tables"):
         _read_own_tables(found, {_FAMILIES[program] for program in programs})
