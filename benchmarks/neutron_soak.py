@@ -205,7 +205,7 @@ def soak(cloud, minutes):
     leaks = f"{len(traffic.leaks)} of {traffic.probes:,} {' '.join(traffic.leaks[:5])}"
     tracebacks = [text for agent in AGENTS for text in TRACEBACK.findall(stack.log(agent))]
     print(*tracebacks, sep="\n")
-    errors = len(tracebacks)
+    errors = sum(stack.log(agent).count("Traceback") for agent in AGENTS)
     return [
         ("the longest stall of an allowed flow", f"{stall:.1f} s", f"{STALL} s", stall <= STALL),
         ("forbidden packets that pass outside a hole", leaks, "none", not traffic.leaks),
