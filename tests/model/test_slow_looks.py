@@ -110,3 +110,17 @@ def test_a_listing_is_not_taken_after_a_later_change_and_its_look_waits_only_onc
     cloud.run(1)
 
     assert not (listings or is_open(cloud, ports[0]) or is_open(cloud, ports[1]))
+
+
+@pytest.mark.parametrize(
+    ("program", "table", "chain", "is_beside_the_loop"),
+    [("ebtables", "nat", "PREROUTING", True), ("iptables", "filter", "INPUT", False)],
+)
+def test_only_a_chain_that_no_tap_changes_makes_a_busy_writer(
+    cloud, ports, listings, program, table, chain, is_beside_the_loop
+):
+    cloud.kernel.netfilter.change(program, table, f"-A {chain} -i eth9 -j DROP")
+    open_up(cloud, ports[0])
+    cloud.run(0.9)
+
+    assert is_open(cloud, ports[0]) == bool(listings) == is_beside_the_loop

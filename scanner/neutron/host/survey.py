@@ -11,7 +11,7 @@ from typing import Any, cast
 from scanner.core.ports import DEVICE_PREFIX
 from scanner.core.retry import Clock
 from scanner.core.text import describe, listing
-from scanner.netlink.netfilter import NFT, Notices
+from scanner.netlink.netfilter import NFT, Notice, Notices
 from scanner.netlink.queries import Entry
 from scanner.neutron.common.interfaces import BridgeManager, StockLoop
 from scanner.neutron.firewall import saved
@@ -39,6 +39,7 @@ FIREWALL = SETS, *PROGRAMS
 AREAS = *FIREWALL, LINKS, ENTRIES, LIMITS  # in the order of their repair: a rule needs its set
 
 _WRITERS_PAUSE = 1.0  # seconds
+_TAPS_JUMPS = Notice(EBTABLES, "nat", "PREROUTING")  # we write it ourselves as taps come and go
 
 
 class BusyError(Exception):
@@ -96,8 +97,10 @@ class Survey:
         """Return the programs whose tables may have changed in a way that matters."""
         changes, were_lost = self._notices.read() if self._notices else ({}, False)
         own = saved.neutrons_prefixes() if changes else ()  # macvtap has none
-        if were_lost or any(not (n.chain or "").startswith(own) for n in changes):
+        others = {n for n in changes if not (n.chain or "").startswith(own)}
+        if were_lost or others:
             self.others_changes = (self.others_changes or 0) + 1
+        if were_lost or others - {_TAPS_JUMPS}:
             self._others_wrote_at = self._clock()
         changes = {notice: by for notice, by in changes.items() if notice.program != NFT}
         for tables in self.tables.values() if were_lost else ():
