@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from scanner.core.link import Link
 from scanner.netlink.queries import Tunnel
-from scanner.neutron.firewall.names import Chains
 from scanner.neutron.firewall.saved import SavedTable
 
 # What os-vif sets on a bridge that it makes, so that guests cannot reach the host through it.
@@ -83,7 +82,7 @@ class Jumps(NamedTuple):
 class Table(NamedTuple):
     """Neutron's part of one table of the firewall."""
 
-    chains: Chains
+    chains: Mapping[str, list[str]]
     jumps: Sequence[Jumps]
     prefixes: tuple[str, ...]  # any other chain that is named so is left over
     unknown: Set[str] = frozenset()  # but for these, whose taps are not set up yet

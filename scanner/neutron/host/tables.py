@@ -167,8 +167,12 @@ class Tables:
         wanted = self._wanted[table]
         found = self._found.get(table, saved.SavedTable())
         # Someone's rule in one of Neutron's chains may lead to a chain of theirs.
-        changed = {name for name, rules in wanted.chains.items() if found.get(name) != rules}
-        starts = {jumps.chain for jumps in wanted.jumps} | changed
+        starts = {jumps.chain for jumps in wanted.jumps}
+        for name, rules in wanted.chains.items():
+            if found.get(name) == rules:
+                found[name] = rules  # from now on, to compare them reads none of their text
+            else:
+                starts.add(name)
         self._watched[table] = reachable(found, starts, wanted.prefixes)
         # A list of bans is empty while it is reloaded, and from one ban to the next.
         theirs = (c for c in self._watched[table] if not c.startswith(wanted.prefixes))

@@ -138,9 +138,10 @@ class Wanted:
     def _table(self, table: IptablesTable) -> Table:
         """It takes a tenth of a second at 200 ports, so it is kept until Neutron's changes."""
         known = self._iptables.get(table)
-        is_same = known and list(map(id, known.rules)) == list(map(id, table.rules))
-        if not (known and is_same and known.chains == table.chains):
+        if not (known and known.chains == table.chains and known.rules == table.rules):
             known = self._iptables[table] = _read_table(table, known.lines if known else {})
+        elif known.rules and known.rules[-1] is not table.rules[-1]:
+            known.rules[:] = table.rules  # equal ones are slow to compare, and the same are not
         return known.table
 
     def _network(self, ports: Mapping[str, Details], firewall: Firewall | None) -> Network:
