@@ -11,6 +11,7 @@ import sys
 import time
 
 from benchmarks import measure, repairs, standin
+from benchmarks.neutron import IDLE, SETTLING
 from benchmarks.turns import AGENT_SETTINGS, Turns
 from scanner.core.ports import bridge_of, device_of
 from scanner.neutron.pipeline.backlog import FEW
@@ -92,6 +93,12 @@ class FullHost:
         holds.write_text("")
         action()
         return max(map(float, holds.read_text().split()), default=0)
+
+
+def idle(host):
+    time.sleep(SETTLING)
+    share = host.share_of_a_core(lambda: time.sleep(IDLE))
+    return [("idle, with privsep and its programs", f"{share:.2f}%", "2% of a core", share <= 2)]
 
 
 def look(host):
@@ -186,7 +193,7 @@ def one_more(host):
     return []
 
 
-ROWS = one_more, look, busy_writer, routes, status
+ROWS = one_more, idle, look, busy_writer, routes, status
 
 
 def main(options, rows):
