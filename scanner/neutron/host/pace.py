@@ -46,7 +46,8 @@ class Pace:
     def begin_look(self) -> bool:
         """Take the look that is due, and tell whether it is for a change that has settled."""
         if self.is_poll_due:
-            self._poll_at = self._clock() + self._period
+            # All areas stay on one beat, as waking the loop costs as much as a look.
+            self._poll_at += self._period * (1 + (self._clock() - self._poll_at) // self._period)
         if is_for_change := self._clock() >= self._change_due_at:
             self._first_change_at = self._last_change_at = math.inf
         return is_for_change

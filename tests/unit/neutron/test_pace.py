@@ -51,3 +51,11 @@ def test_a_change_waits_for_the_rest_but_a_poll_does_not(pace, clock, took, long
 
     pace.end_rest()
     assert pace.due_at == pytest.approx(clock.now + 0.25)
+
+
+@pytest.mark.parametrize(("looked_at", "next_at"), [(10.7, 20), (19.9, 20), (20, 30), (47, 50)])
+def test_a_late_poll_does_not_shift_the_later_ones(pace, clock, looked_at, next_at):
+    clock.now = looked_at
+    pace.begin_look()
+
+    assert pace.due_at == next_at
