@@ -317,6 +317,9 @@ def test_a_repair_that_is_undone_slows_down_and_shows_in_the_heartbeat(cloud, po
     assert cloud.damage() == {
         BRIDGE: f"{VXLAN} is off its bridge; something keeps undoing its repair"
     }
+    while not cloud.kernel.links[VXLAN].master:
+        cloud.run(1)
+    assert "mended for now, but something keeps undoing" in cloud.damage()[BRIDGE]
     cloud.run(100)
     cloud.assert_all_is_right()
     assert cloud.damage() == {}

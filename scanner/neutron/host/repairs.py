@@ -103,7 +103,8 @@ class Repairs:
         for subject, attempt in attempts.items():
             if attempt.successes >= often and not attempt.error and self.is_on:
                 last = found.get(subject, attempt.difference._replace(taps=()))
-                found[subject] = last._replace(advice="something keeps undoing its repair")
+                mended = "" if subject in found else "that is mended for now, but "
+                found[subject] = last._replace(advice=f"{mended}something keeps undoing its repair")
         return list(found.values())
 
     def _repairable(self) -> Iterator[tuple[str, Difference]]:
