@@ -9,6 +9,7 @@ from scanner.neutron.common.interfaces import Firewall
 
 IPTABLES = "iptables", "ip6tables"
 EBTABLES = "ebtables"
+SHARED_CHAIN = "neutron-filter-top"  # all of Neutron's agents jump to it, and none owns it
 # The kinds of a tap's iptables chains. The last is QoS's.
 INGRESS, EGRESS, SPOOFING, _MARKS = "i", "o", "s", "qos-o"
 _LONGEST_NAME = 11

@@ -10,7 +10,7 @@ from scanner.core.text import describe
 from scanner.neutron.common import root
 from scanner.neutron.firewall import spelling
 from scanner.neutron.firewall.ebtables import PREFIXES
-from scanner.neutron.firewall.names import EBTABLES
+from scanner.neutron.firewall.names import EBTABLES, SHARED_CHAIN
 
 LOG = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ def neutrons_prefixes() -> tuple[str, ...]:
     """Return how its chains' names start. Most are named after the agent's program."""
     from neutron.agent.linux import iptables_manager
 
-    shared = "neutron-filter-top", "neutron-postrouting-bottom"
+    shared = SHARED_CHAIN, "neutron-postrouting-bottom"
     return f"{iptables_manager.binary_name}-", *shared, *PREFIXES
 
 

@@ -5,15 +5,10 @@ from __future__ import annotations
 import ipaddress
 from collections.abc import Iterator
 
+from scanner.neutron.firewall.names import SHARED_CHAIN
 from scanner.neutron.firewall.saved import SavedTable
 from scanner.neutron.firewall.spelling import key_of, masked, options, target
-from scanner.neutron.host.compare.others import (
-    SHARED_CHAIN,
-    Fate,
-    OtherRules,
-    is_unconditional,
-    may_name,
-)
+from scanner.neutron.host.compare.others import Fate, OtherRules, is_unconditional, may_name
 from scanner.neutron.host.state import Guests, Table
 
 _BRIDGE_FLAGS, _TAP_FLAGS = ("-i", "-o"), ("--physdev-in", "--physdev-out")

@@ -9,12 +9,11 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable
 
-from scanner.neutron.firewall.names import Chains
+from scanner.neutron.firewall.names import SHARED_CHAIN, Chains
 from scanner.neutron.firewall.saved import SavedTable
 from scanner.neutron.firewall.spelling import Options, options, target
 from scanner.neutron.host.state import Guests
 
-SHARED_CHAIN = "neutron-filter-top"  # all of Neutron's agents jump to it, and none owns it
 DROPS = {"DROP", "REJECT"}
 LOGS = {"LOG", "NFLOG", "ULOG", "TRACE", "AUDIT", "CONTINUE", ""}
 # They change a packet or its connection, and leave it to the next rule.

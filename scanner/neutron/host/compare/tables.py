@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Mapping
 
-from scanner.neutron.firewall.names import EBTABLES
+from scanner.neutron.firewall.names import EBTABLES, SHARED_CHAIN
 from scanner.neutron.firewall.saved import SavedTable
 from scanner.neutron.host.compare import blocks, chains, others
 from scanner.neutron.host.compare.jumps import in_jumps
-from scanner.neutron.host.compare.others import SHARED_CHAIN, Fate, OtherRules
+from scanner.neutron.host.compare.others import Fate, OtherRules
 from scanner.neutron.host.state import Action, Difference, Fault, Found, Guests, Table, Verb
 
 # Where an ACCEPT above Neutron's jumps would take a guest past its zone, filters or anti-spoofing.
