@@ -9,11 +9,12 @@ import time
 
 from benchmarks import measure
 from benchmarks.neutron import patience, server_cpu
-from benchmarks.scale import AIM, NETWORKS_PER_PORT
+from benchmarks.scale import NETWORKS_PER_PORT
 from benchmarks.turns import RPC_WORKERS, taking_turns
 from tests.neutron.stack import sql
 
 RESTART, FLOOR, ONE_MORE = "a restart, s", "its floor, s", "one more port, s"
+AIM = 0.4  # of the stock agent's time
 ABOVE_THE_FLOOR = 1.25  # the agent needs some of the same cores
 
 

@@ -18,6 +18,7 @@ from tests.neutron.stack import sql
 BURST, VNIS = 200, (1, 2, 3, 4)
 SETTLING = 70  # seconds, until the checks that follow the last change have run
 IDLE = 156  # seconds: three of the longest period at which the agent looks at anything
+IDLE_CPU = "idle CPU, with privsep and its programs, %"
 
 
 def tap(turns, vms):
@@ -99,7 +100,8 @@ def idle(turns, vms):
         before = sum(turns.agent_cpu())
         time.sleep(IDLE)
         used = sum(turns.agent_cpu()) - before
-        turns.note(agent, {"idle CPU, with privsep and its programs, %": 100 * used / IDLE})
+        turns.note(agent, {IDLE_CPU: 100 * used / IDLE})
+    measure.show_targets("An idle host", [turns.target(IDLE_CPU, 0.4)])
 
 
 def firewall(turns, vms):

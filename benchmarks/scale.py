@@ -19,7 +19,6 @@ from tests.neutron.stack import sql
 
 SETTINGS = "[DEFAULT]\nservice_plugins = qos\n[ml2]\nextension_drivers = port_security,qos\n"
 NETWORKS_PER_PORT, PORTS_PER_GROUP = 0.3, 50
-AIM = 0.4  # of the stock agent's time
 PAUSE, BETWEEN_PAUSES = 2.0, 0.5  # seconds; a slow server works a fifth of the time
 
 
@@ -41,12 +40,12 @@ def burst(turns, vms):
 
     # It would take hours to finish.
     restart, last = figures["a restart, s"], figures[f"the last of {len(vms)}, s"]
-    plugged = {"a restart": count_plugged(stack, lambda: turns.start("stock"), restart / AIM)}
+    plugged = {"a restart": count_plugged(stack, lambda: turns.start("stock"), restart)}
     stack.start_empty("linuxbridge")
     sql("UPDATE neutron.ports SET status = 'DOWN'")
     turns.start("stock")
-    plugged["the burst"] = count_plugged(stack, lambda: [vm.boot() for vm in vms], last / AIM)
-    show(f"Ports that the stock agent has plugged in {1 / AIM} times our time", plugged)
+    plugged["the burst"] = count_plugged(stack, lambda: [vm.boot() for vm in vms], last)
+    show("Ports that the stock agent has plugged in the same time", plugged)
     stack.start_empty("linuxbridge")
     sql("UPDATE neutron.ports SET status = 'DOWN'")
 
