@@ -403,6 +403,19 @@ def test_a_routine_listing_that_never_ends_is_stopped_and_makes_no_hole(cloud, n
     cloud.set_repair(True)
 
 
+def test_a_needed_listing_that_a_writer_keeps_from_ending_is_given_up_and_named(cloud, netfilter):
+    cloud.kernel.outputs["iptables-save"] = NEVER_ENDS
+    netfilter.change("iptables", "filter", f"-I FORWARD {ACCEPT_ALL}")
+    for number in range(300):
+        netfilter.change("iptables", "filter", f"{'-D' if number % 2 else '-I'} INPUT {BLOCK}")
+        cloud.run(0.1)
+    assert "TERM, while another program was writing" in cloud.damage()["iptables filter"]
+
+    del cloud.kernel.outputs["iptables-save"]
+    cloud.run(14)
+    assert not cloud.damage() and forward(netfilter)[0] != ACCEPT_ALL
+
+
 def test_a_program_that_keeps_undoing_ours_is_named_and_not_fought_at_full_speed(
     cloud, netfilter, caplog
 ):

@@ -66,7 +66,7 @@ def firewall(programs, tmp_path, monkeypatch):
 
 
 def differences(program, wanted):
-    found = Tables(program, True, False, time.monotonic).read(wanted)
+    found = Tables(program, True, False, time.monotonic).read(wanted, 0)
     return list(in_tables(program, wanted, found, GUESTS))
 
 
@@ -181,14 +181,14 @@ def test_a_newline_in_another_programs_comment_hides_no_rule(firewall, text):
 def test_the_kernel_tells_which_chains_changed_and_a_few_are_listed_alone(firewall, programs):
     firewall.filter_with([])
     wanted, tables = wanted_of(firewall, "iptables"), Tables("iptables", True, True, time.monotonic)
-    tables.read(wanted)
+    tables.read(wanted, 0)
     with contextlib.closing(kernel.Kernel().listen()) as notices:
         run("iptables -N a; iptables -A a -j ACCEPT; iptables -I FORWARD -j a; ebtables -N b")
         changes, were_lost = notices.read()
     for notice, writer in changes.items():
         tables.hear(notice, writer)
     programs.run.clear()
-    (found,) = in_tables("iptables", wanted, tables.read(wanted), GUESTS)
+    (found,) = in_tables("iptables", wanted, tables.read(wanted, 0), GUESTS)
 
     assert Notice("ebtables", "filter", "b") in changes and not were_lost
     assert '"-j a" above Neutron\'s rules; last written by iptables (pid ' in found.what

@@ -81,7 +81,7 @@ class Survey:
         self._filters = filters
         self._backlog = backlog
         self._clock = clock
-        self._others_wrote_at = -math.inf
+        self._writer_pauses_at = -math.inf
         if bridge_manager:
             self._listen()
 
@@ -101,7 +101,7 @@ class Survey:
         if were_lost or others:
             self.others_changes = (self.others_changes or 0) + 1
         if were_lost or others - {_TAPS_JUMPS}:
-            self._others_wrote_at = self._clock()
+            self._writer_pauses_at = self._clock() + _WRITERS_PAUSE
         changes = {notice: by for notice, by in changes.items() if notice.program != NFT}
         for tables in self.tables.values() if were_lost else ():
             tables.invalidate()
@@ -113,7 +113,7 @@ class Survey:
 
         `iptables-save` starts again at each such write, so on a full host it may not end for long.
         """
-        return self._clock() < self._others_wrote_at + _WRITERS_PAUSE
+        return self._clock() < self._writer_pauses_at
 
     def by_subject(self) -> dict[str, Difference]:
         """Return all that was found. Any thread."""
@@ -229,7 +229,7 @@ class Survey:
     def _in_tables(self, tables: Tables) -> list[Difference]:
         program = tables.program
         want = self.wanted_tables(program)
-        read = tables.read(want)
+        read = tables.read(want, self._writer_pauses_at)
         links = self.links.scanner.links_now().values()
         masters = {x.master for x in links if x.name.startswith(DEVICE_PREFIX)}
         uplinks = [x.name for x in links if x.master and not x.name.startswith(DEVICE_PREFIX)]

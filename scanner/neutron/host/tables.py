@@ -16,7 +16,7 @@ from scanner.neutron.host.compare.chains import await_deletion
 from scanner.neutron.host.compare.others import DROPS, reachable
 from scanner.neutron.host.state import Found, Table
 
-_QUICK_LISTING, _LONGEST_LISTING_AHEAD = 0.1, 2  # seconds
+_QUICK_LISTING, _LONGEST_LISTING_AHEAD, _LONGEST_BESIDE_A_WRITER = 0.1, 2, 5  # seconds
 _FEW_CHAINS = 10  # more take about as long to list as all do
 # [wait for others] A script may pause for 2 s between its flush and its `-X`, which would fail
 # after a repair.
@@ -113,19 +113,22 @@ class Tables:
     def forget_writers(self) -> None:
         self._writers = {}
 
-    def read(self, wanted: Mapping[str, Table]) -> Found:
+    def read(self, wanted: Mapping[str, Table], writer_pauses_at: float) -> Found:
+        """Beside another program's writes a listing may never end, so it is then given up."""
         has_other_tables, self._wanted = wanted.keys() != self._wanted.keys(), wanted
         if self._ahead:
             self._take(*self._ahead.pop())
         self._is_outdated |= has_other_tables
         if wanted and (self._is_outdated or not all(map(self._patch, list(self._changed)))):
+            may_not_end = self.is_nft and self._clock() < writer_pauses_at + self._listing_took
             try:
-                self._take(*self._list())
+                self._take(*self._list(_LONGEST_BESIDE_A_WRITER if may_not_end else None))
             except (RuntimeError, OSError) as error:
-                self._take({}, dict.fromkeys(wanted, describe(error)))
+                beside = ", while another program was writing to nftables" if may_not_end else ""
+                self._take({}, dict.fromkeys(wanted, describe(error) + beside))
         return Found(self._found, self._unreadable, self._writers, self._spared_until())
 
-    def _list(self, seconds: int | None = None) -> _Listing:
+    def _list(self, seconds: int | None) -> _Listing:
         began = self._clock()
         listing = saved.read_tables(self.program, self.is_nft, seconds)
         self._listing_took = self._clock() - began
