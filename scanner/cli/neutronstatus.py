@@ -25,6 +25,7 @@ _ATTEMPTS = 5
 # All in seconds.
 _PATIENCE = 4.0  # the agent takes two at most
 _PULSE_PATIENCE = 10.0  # a health check that fails may have the agent killed
+_LOOK_PATIENCE = 20.0  # for a loop that is in a long step
 _ASK_EVERY = 0.5
 _FRESH = 2.0  # an older look at the host is not one that was made for us
 
@@ -38,6 +39,11 @@ class _Answer(NamedTuple):
     @property
     def is_fresh(self) -> bool:
         return all(agent.get("age", 0) <= _FRESH for agent in self.agents)
+
+    @property
+    def is_unproven(self) -> bool:
+        """Tell whether it passes on an old look, with no burst of ports to explain that."""
+        return not self.why and any(agent.get("is_behind") for agent in self.agents)
 
 
 def sockets(folder: Path) -> list[Path]:
@@ -55,13 +61,7 @@ def sockets(folder: Path) -> list[Path]:
 
 def status(folder: Path, args: argparse.Namespace) -> int:
     statusflags.check(args)
-    deadline = time.monotonic() + (args.wait or 0)
-    while True:
-        answer = _pulse(folder) if args.alive else _look(folder, args.ports)
-        if (answer.is_fresh and not answer.why) or time.monotonic() >= deadline:
-            break
-        time.sleep(_ASK_EVERY)
-    why, errors, agents, ports = answer
+    why, errors, agents, ports = answer = _await_answer(folder, args)
     if args.alive:
         print(f"not alive: {printable(why)}" if why else "alive")
         return int(bool(why))
@@ -75,6 +75,20 @@ def status(folder: Path, args: argparse.Namespace) -> int:
     else:
         print("\n".join(neutronview.for_people(agents, ports, errors, bool(args.ports))))
     return int(bool(why if args.check else errors))
+
+
+def _await_answer(folder: Path, args: argparse.Namespace) -> _Answer:
+    began, wait = time.monotonic(), args.wait or 0
+    while True:
+        answer = _pulse(folder) if args.alive else _look(folder, args.ports)
+        waited = time.monotonic() - began
+        if args.check and answer.is_unproven:
+            if waited >= max(wait, _LOOK_PATIENCE):
+                why = f"the agent has been too busy to look at the host for {waited:.0f} s"
+                return answer._replace(why=why)
+        elif (answer.is_fresh and not answer.why) or waited >= wait:
+            return answer
+        time.sleep(_ASK_EVERY)
 
 
 def _pulse(folder: Path) -> _Answer:

@@ -68,6 +68,21 @@ def test_status_is_answered_after_every_area_with_a_turn_for_the_ports_between(c
     assert asker.is_set() and not service.due_times()
 
 
+@pytest.mark.parametrize(("new_ports", "is_behind"), [(0, True), (40, False)])
+def test_an_answer_without_a_look_says_so_unless_a_burst_is_the_cause(
+    cloud, ports, monkeypatch, new_ports, is_behind
+):
+    monkeypatch.setattr("scanner.neutron.status.service._LONGEST_WAIT", 0)
+    monkeypatch.setattr("scanner.neutron.status.service._WAIT_IN_A_BURST", 0)
+    daemon = cloud.loop._scanner_daemon
+    cloud.run(5)
+    daemon._backlog.add_updates([f"tap{number}" for number in range(new_ports)])
+
+    assert daemon._status.answer({"ask": "status"})["is_behind"] is is_behind
+    daemon._status.check()
+    assert not daemon._status.answer({"ask": "status"})["is_behind"]
+
+
 @pytest.fixture
 def listings(cloud, ports, monkeypatch):
     """The listings that have been started on a thread. A listing of iptables has been slow."""

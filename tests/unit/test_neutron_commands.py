@@ -168,6 +168,18 @@ def test_the_gate_waits_for_a_fresh_look_that_is_sound(command, answers):
     assert command("status", "--check", "--wait", "3") == (1, "not sound: too late\n")
 
 
+def test_a_check_does_not_pass_on_an_old_look(command, answers):
+    behind = {"age": 9, "is_behind": True}
+    answers += [behind, behind, {"why": "damage"}, behind]
+    assert command("status", "--check") == (1, "not sound: damage\n")
+
+    too_busy = "not sound: the agent has been too busy to look at the host for 20 s\n"
+    assert command("status", "--check") == (1, too_busy)
+
+    answers[:] = [{"age": 9}]  # in a burst
+    assert command("status", "--check") == (0, "sound\n")
+
+
 def test_an_agent_that_drops_a_client_is_asked_again_and_not_called_stopped(command, answers):
     answers += [None, None, {}]  # its thread fails, and it closes the connection
     assert command("status", "--alive") == (0, "alive\n")

@@ -129,15 +129,17 @@ class Service:
             reads = [self._event(), self._event()]
             self._server_reads.ask(partial(found.read_server, self._loop), reads[0])
             self._drop_reads.ask(found.read_drops, reads[1])
+        fresh_from, is_in_a_burst = self._clock() - _LONGEST_WAIT, self.reporter.is_in_a_burst()
         self._askers.append(has_looked := self._event())
         self._wake()
-        if not self.reporter.is_in_a_burst():
+        if not is_in_a_burst:
             has_looked.wait(_LONGEST_WAIT)
         elif self._clock() >= self._rest_until():
             has_looked.wait(_WAIT_IN_A_BURST)
         for has_ended in reads:
             has_ended.wait(began + inquiry.PATIENCE - time.monotonic())
-        return self.reporter.report(asked, found and copy.copy(found))
+        is_behind = not is_in_a_burst and self.reporter.looked_at < fresh_from
+        return {**self.reporter.report(asked, found and copy.copy(found)), "is_behind": is_behind}
 
     def _rest_until(self) -> float:
         factor = _REST_FACTOR_IN_A_BURST if self.reporter.is_in_a_burst() else _REST_FACTOR
