@@ -38,7 +38,7 @@ _DROP: _Code = [(_RETURN, 0, 0, 0)]
 
 
 def attach(sock: _socket.socket, muted: Collection[int]) -> None:
-    """Keep only addresses, and new unicast routes with a next hop that is not on a `muted` link.
+    """Of the routes, keep only new unicast ones with a next hop that is not on a `muted` link.
 
     IPv6's link-local addresses are dropped too.
     """

@@ -15,15 +15,17 @@ from scanner.netlink.channel import Channel, drain, open_socket
 from scanner.netlink.messages import NLM_F_DUMP
 from scanner.netlink.routefilter import LINK_SCOPE, MULTIPATH, NEW_ROUTE, OUTPUT_LINK, UNICAST
 
-# From <linux/rtnetlink.h> and <linux/if_addr.h>.
-_ADDRESS_AND_ROUTE_GROUPS = 0x10 | 0x40 | 0x100 | 0x400
+# From <linux/rtnetlink.h>, <linux/if_addr.h> and <linux/nexthop.h>.
+_ADDRESS_AND_ROUTE_GROUPS, _HOP_OBJECT_GROUP = 0x10 | 0x40 | 0x100 | 0x400, 1 << 31
+_NEW_HOP_OBJECT, _GET_HOP_OBJECTS, _HOPS_LINK, _HOPS_GATEWAY = 104, 106, 5, 6
+_HOP_OBJECT = struct.Struct("=2xB5x")  # protocol
 _NEW_ADDRESS, _DELETED_ADDRESS, _GET_ADDRESSES, _GET_ROUTES = 20, 21, 22, 26
 _ADDRESS = struct.Struct("=BxBBI")  # family, flags, scope, ifindex
 _ROUTE = struct.Struct("=4xBBxB4x")  # table, protocol, type
 _NEXT_HOP = struct.Struct("=H2xI")
 _PEER, _LOCAL = 1, 2
 _PERMANENT, _LOCAL_TABLE = 0x80, 255
-_BY_KERNEL, _BY_ADVERTISEMENT = 2, 9
+_BY_KERNEL, _BY_ADVERTISEMENT, _BY_FRR = 2, 9, 11
 
 _BUSY = 32  # routes over one link, in one read
 _BUFFER_BYTES = 4 << 20  # or as much as net.core.rmem_max allows
@@ -47,7 +49,7 @@ class Routing:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
         self._muted: list[int] = []  # ifindexes, the oldest first
         self._mute([])
-        self._socket.bind((0, _ADDRESS_AND_ROUTE_GROUPS))
+        self._socket.bind((0, _ADDRESS_AND_ROUTE_GROUPS | _HOP_OBJECT_GROUP))
         self._needs_dump = True
 
     def fileno(self) -> int:
@@ -65,6 +67,8 @@ class Routing:
         if self._needs_dump:
             uses.update(self.addresses())
             uses.update(self._dump(_GET_ROUTES, _ROUTE.size))
+            with contextlib.suppress(OSError):  # they need Linux 5.3
+                uses.update(self._dump(_GET_HOP_OBJECTS, _HOP_OBJECT.size))
             self._needs_dump = False
         muted = [Use(ifindex, None, False) for ifindex in self._muted]
         busy = (u for u in uses if uses[u] >= _BUSY and not (u.address or u.is_learnt))
@@ -108,6 +112,12 @@ def _uses(kind: int, body: bytes) -> Iterator[Use]:
         if route_type == UNICAST and table != _LOCAL_TABLE and protocol != _BY_KERNEL:
             for ifindex in _next_hops(body[_ROUTE.size :]):
                 yield Use(ifindex, None, protocol == _BY_ADVERTISEMENT)
+    elif kind == _NEW_HOP_OBJECT:  # without nexthop_compat_mode, a route over one names no link
+        (protocol,), attributes = _HOP_OBJECT.unpack_from(body), body[_HOP_OBJECT.size :]
+        link = messages.attribute(attributes, _HOPS_LINK)
+        # FRR makes one for each link with an address, even if that is only link-local.
+        if link and (protocol != _BY_FRR or messages.attribute(attributes, _HOPS_GATEWAY)):
+            yield Use(int.from_bytes(link, sys.byteorder), None, protocol == _BY_ADVERTISEMENT)
 
 
 def _next_hops(attributes: bytes) -> Iterator[int]:

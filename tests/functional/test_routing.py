@@ -142,3 +142,15 @@ def test_it_hears_all_where_the_kernel_takes_no_filter(router, uses, monkeypatch
 
     router.route(link)
     assert links(uses.read()) == {link}
+
+
+@pytest.mark.parametrize(
+    ("words", "is_used"), [("", True), ("proto 11 via fe80::1", True), ("proto 11", False)]
+)
+def test_a_nexthop_object_counts_unless_it_only_stands_for_an_address(router, uses, words, is_used):
+    link = router.link("up0")
+    ip(f"-6 nexthop add id 30 dev up0 {words}")
+
+    with contextlib.closing(Routing()) as later:
+        for found in (uses.read(), later.read()):
+            assert (Use(link, None, False) in found) is is_used
