@@ -57,7 +57,7 @@ class Upkeep:
         self._warnings = Warnings(survey, clock)
         self._cuts = Cuts(filters, survey.around_the_firewall, is_repair_on, policy, clock)
         self._address_groups = AddressGroups(loop, filters, wake, clock)
-        self.reconnects = Reconnects(loop, self._address_groups.servers)
+        self.reconnects = Reconnects(loop)
         self.catch_up = CatchUp(loop, steps, filters, backlog, survey, clock)
         self.jobs = Jobs(activity, wake, clock)  # apart, so that a lost call holds up no port
         self.jobs.most = 1

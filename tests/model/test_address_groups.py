@@ -106,6 +106,14 @@ def test_a_push_that_is_lost_as_only_its_listener_reconnects_is_made_up_for(clou
     assert admitted(cloud) == {STAYS}
 
 
+def test_the_listener_stops_with_neutrons_own_and_a_new_start_has_one_too(cloud, pushes, user):
+    assert pushes.server in cloud.loop.connection.servers
+
+    cloud.loop.connection = mock.Mock(servers=[])
+    cloud.run(30)
+    assert cloud.loop.connection.servers == [pushes.server]
+
+
 def test_changes_bite_while_the_subscription_fails(cloud, pushes, caplog):
     pushes.before_listening = mock.Mock(side_effect=OSError("access refused"))
     (port,) = cloud.boot(groups=["db"])

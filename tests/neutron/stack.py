@@ -202,6 +202,10 @@ class Stack:
             RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=f"{no_spinning} -rabbit loopback_users []",
         )
 
+    def queues(self):
+        command = RABBITMQ.with_name("rabbitmqctl"), "-n", "rabbit@localhost", "list_queues", "name"
+        return self.run("env", f"HOME={self.folder}", *command)
+
     def start_database(self):
         flags = "--no-defaults", f"--datadir={self.folder}/mariadb", "--user=root"
         flags += (f"--tmpdir={self.folder}",)  # or it deletes another MariaDB's files from /tmp

@@ -30,20 +30,20 @@ class AddressGroups:
     def __init__(
         self, loop: Loop, filters: Filters, wake: Callable[[], None], clock: Clock
     ) -> None:
-        self.servers: list[Any] = []  # they listen for as long as the process lives
         self._loop = loop
         self._filters = filters
         self._wake = wake
         self._clock = clock
         self._changed: set[str] = set()
         self._is_subscribing = False
+        self._subscribed_on: object = None  # the loop has a new connection after each start
         self._look_at = 0.0
 
     def check(self, jobs: Jobs) -> None:
         """The loop calls it every few seconds at the least."""
         if changed := {self._changed.pop() for _ in range(len(self._changed))}:
             self._refresh(changed)
-        if self.servers or self._clock() < self._look_at:
+        if self._subscribed_on is self._loop.connection or self._clock() < self._look_at:
             return
         used = self._users()
         self._look_at = self._clock() + (_RETRY_EVERY if used else _LOOK_EVERY)
@@ -56,7 +56,10 @@ class AddressGroups:
         self._is_subscribing = True
         try:
             listen = partial(_listen, self._hear)
-            self.servers += yield Call("subscribing to address groups", listen)
+            servers = yield Call("subscribing to address groups", listen)
+            # Neutron stops them with its own, which deletes their queue on RabbitMQ.
+            self._loop.connection.servers += servers
+            self._subscribed_on = self._loop.connection
             LOG.info("Subscribed to the changes of address groups")
         except Exception as error:
             LOG.warning("Cannot subscribe to address groups, so they are read: %s", describe(error))

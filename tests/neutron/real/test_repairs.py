@@ -172,6 +172,14 @@ def test_an_address_that_leaves_an_address_group_is_shut_out(stack, vms, theirs)
         stack.api("PUT", f"address-groups/{office}/{change}_addresses", gone)
         stack.until(lambda want=is_open: Flow(theirs, vms[0], "udp").open() == want, 30)
 
+    # A queue that is left behind would collect every push for half an hour.
+    queues = stack.queues().count("AddressGroup-1.2_fanout")
+    stack.processes["agent"].terminate()
+    assert stack.processes["agent"].wait(120) == 0
+    with stack.agent_stopped():
+        assert stack.queues().count("AddressGroup-1.2_fanout") == queues - 1
+    stack.barrier()
+
 
 @pytest.mark.newest_only
 def test_a_rule_that_is_revoked_while_the_agent_is_stopped_loses_its_flows(stack, vms, theirs):
