@@ -13,6 +13,7 @@ OPERATIONS = "create", "rebuild", "hard_reboot"
 AGENTS = {"stock": [], "ours": ["l2_scanner"]}
 SERVERS = 4  # for each agent in each turn
 POLL = BATCHING = 2  # Neutron's defaults, in seconds
+AIM = 0.8  # of the stock agent's time, most of which is Nova's and QEMU's own
 NOVAS_PART = 0.5  # seconds, from a plugged event until the server is active
 
 
@@ -60,8 +61,10 @@ def report(title, found, batching):
         gone = [at for _, at in found["ours", operation] if at]
         limit = statistics.mean(gone) + batching + NOVAS_PART if gone and batching else 0
         measured = f"{ours:.2f} s, stock {stock:.2f} s: {ours / stock:.2f}"
-        target = f"{limit:.2f} s, the server's limit" if limit > stock else "stock's time"
-        rows.append((operation, measured, target, ours <= max(stock, limit)))
+        target = (
+            f"{limit:.2f} s, the server's limit" if limit > AIM * stock else f"{AIM} of stock's"
+        )
+        rows.append((operation, measured, target, ours <= max(AIM * stock, limit)))
     measure.show_targets(f"{title}; means of {len(found['ours', 'create'])}", rows)
 
 

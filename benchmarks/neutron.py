@@ -19,6 +19,9 @@ BURST, VNIS = 200, (1, 2, 3, 4)
 SETTLING = 70  # seconds, until the checks that follow the last change have run
 IDLE = 156  # seconds: three of the longest period at which the agent looks at anything
 IDLE_CPU = "idle CPU, with privsep and its programs, %"
+# Of the stock agent's. Neutron's listeners and the looks that send no notice need 0.4 of it, and
+# so little CPU differs by a third between runs.
+IDLE_LIMIT = 0.55
 
 
 def tap(turns, vms):
@@ -101,7 +104,7 @@ def idle(turns, vms):
         time.sleep(IDLE)
         used = sum(turns.agent_cpu()) - before
         turns.note(agent, {IDLE_CPU: 100 * used / IDLE})
-    measure.show_targets("An idle host", [turns.target(IDLE_CPU, 0.4)])
+    measure.show_targets("An idle host", [turns.target(IDLE_CPU, IDLE_LIMIT)])
 
 
 def firewall(turns, vms):
