@@ -91,7 +91,7 @@ class Bench(contextlib.ExitStack):
         taps = {port.name: BRIDGE for port in self.ports if port.kind == "filtered"}
         addresses = {port.name: port.fixed for port in self.ports}
         guests = Guests(taps, names["unfiltered"], names["uplink"], addresses, [BRIDGE])
-        found = Tables(program, True, False, lambda: 0.0).read(tables)
+        found = Tables(program, True, False, lambda: 0.0).read(tables, 0)
         return list(in_tables(program, tables, found, guests))
 
 
