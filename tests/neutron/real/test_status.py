@@ -93,7 +93,9 @@ FAULTS = [
 @pytest.mark.newest_only
 def test_each_fault_on_a_frames_path_is_named_until_it_is_mended(stack):
     network = stack.add_network(network_type="vxlan", segmentation_id=3201)
-    one, other = (stack.booted(network_id=network, security_groups=[]) for _ in range(2))
+    one = stack.booted(network_id=network, security_groups=[])
+    # If both would drop a packet, it counts for the one whose chain happens to come first.
+    other = stack.booted(network_id=network, security_groups=[stack.add_group("tcp")])
     says(stack, "its tap has no carrier", one.id)
     assert is_sound(stack)
     stack.until(lambda: are_joined(one, other))
