@@ -16,8 +16,6 @@ from tests.neutron.frames import Wire, arp_request
 from tests.neutron.stack import sql
 
 BURST, VNIS = 200, (1, 2, 3, 4)
-SETTLING = 70  # seconds, until the checks that follow the last change have run
-IDLE = 156  # seconds: three of the longest period at which the agent looks at anything
 IDLE_CPU = "idle CPU, with privsep and its programs, %"
 # Of the stock agent's. Neutron's listeners and the looks that send no notice need 0.4 of it, and
 # so little CPU differs by a third between runs.
@@ -99,11 +97,7 @@ def one_more(turns, vm, times=4):
 def idle(turns, vms):
     for agent in turns:
         plugged_times(turns.stack, vms, lambda agent=agent: turns.start(agent))
-        time.sleep(SETTLING)
-        before = sum(turns.agent_cpu())
-        time.sleep(IDLE)
-        used = sum(turns.agent_cpu()) - before
-        turns.note(agent, {IDLE_CPU: 100 * used / IDLE})
+        turns.note(agent, {IDLE_CPU: turns.idle_share()})
     measure.show_targets("An idle host", [turns.target(IDLE_CPU, IDLE_LIMIT)])
 
 

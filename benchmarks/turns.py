@@ -22,6 +22,8 @@ LEVELS = [
     "scanner.neutron.common.activity=DEBUG",
 ]
 AGENT_SETTINGS = f"[DEFAULT]\ndefault_log_levels = {','.join(LEVELS)}\n"
+SETTLING = 70  # seconds, until the checks that follow the last change have run
+IDLE = 156  # seconds: three of the longest period at which the agent looks at anything
 
 
 class Turns:
@@ -61,6 +63,16 @@ class Turns:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     helpers += sum(process.cpu_times()[:4])
         return own, helpers
+
+    def share_of_a_core(self, action):
+        """Return the agent's CPU during `action`, in percent."""
+        before, start = sum(self.agent_cpu()), time.monotonic()
+        action()
+        return 100 * (sum(self.agent_cpu()) - before) / (time.monotonic() - start)
+
+    def idle_share(self):
+        time.sleep(SETTLING)
+        return self.share_of_a_core(lambda: time.sleep(IDLE))
 
     def rest(self):
         """Wait until the agent has run nothing for longer than a poll."""

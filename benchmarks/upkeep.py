@@ -11,7 +11,6 @@ import sys
 import time
 
 from benchmarks import measure, repairs, standin
-from benchmarks.neutron import IDLE, SETTLING
 from benchmarks.turns import AGENT_SETTINGS, Turns
 from scanner.core.ports import bridge_of, device_of
 from scanner.neutron.pipeline.backlog import FEW
@@ -82,11 +81,6 @@ class FullHost:
     def cpu(self):
         return sum(self.turns.agent_cpu())
 
-    def share_of_a_core(self, action):
-        before, start = self.cpu(), time.monotonic()
-        action()
-        return 100 * (self.cpu() - before) / (time.monotonic() - start)
-
     def longest_hold(self, action):
         """Return the longest time for which looks kept the loop from its ports."""
         holds = self.stack.folder / "holds"
@@ -96,8 +90,7 @@ class FullHost:
 
 
 def idle(host):
-    time.sleep(SETTLING)
-    share = host.share_of_a_core(lambda: time.sleep(IDLE))
+    share = host.turns.idle_share()
     return [("idle, with privsep and its programs", f"{share:.2f}%", "2% of a core", share <= 2)]
 
 
@@ -144,7 +137,7 @@ def busy_writer(host):
             damage.flush_all(stack)
             stack.until(lambda: damage.firewall(stack) == whole, every=2)
         host.turns.rest()
-        shares.append(host.share_of_a_core(repairs.write_own_rules))
+        shares.append(host.turns.share_of_a_core(repairs.write_own_rules))
     measured = ", ".join(f"{share:.1f}%" for share in shares)
     return [("beside a program that writes ten rules a second", measured, "5%", max(shares) < 5)]
 
@@ -172,8 +165,8 @@ def routes(host):
         (stack.folder / verb).write_text(commands(verb, AT_ONCE))
     churn = f"cd {stack.folder}; while :; do ip -b del; sleep .5; ip -b add; sleep .5; done"
     stack.spawn("router", "sh", "-ec", churn)
-    shares = []
-    hold = host.longest_hold(lambda: shares.append(host.share_of_a_core(lambda: time.sleep(78))))
+    shares, share_of = [], host.turns.share_of_a_core
+    hold = host.longest_hold(lambda: shares.append(share_of(lambda: time.sleep(78))))
     stack.until(lambda: True)  # the router has not failed
     stack.stop("router")
     stack.host.delete("lower2")
