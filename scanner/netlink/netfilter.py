@@ -33,6 +33,10 @@ class Notice(NamedTuple):
     chain: str | None  # None if it is about the whole table
 
 
+# A write to no chain, as to a set of bans. It changes no rule, but makes a listing start again.
+OTHER_WRITE = Notice(NFT, "", "")
+
+
 def listen() -> _socket.socket:
     """Return a socket that hears of each change. Only root can open one, but anyone can read it."""
     sock = open_socket(None, NETFILTER)
@@ -54,19 +58,22 @@ class Notices:
         """Return what has changed, each with its last writer, and whether notices were lost."""
         received, has_overflowed = drain(self._socket)
         changes: dict[Notice, str | None] = {}
-        commit: set[Notice] = set()
+        commit, has_other_writes = set[Notice](), False
         for kind, body in received:
             attributes = body[HEADER_BYTES:]
             if kind == _NEW_GENERATION:
                 writer = f"{messages.text(attributes, _NAME)} (pid {number(attributes, _PID)})"
-                changes.update(dict.fromkeys(commit, writer))
-                commit = set()
+                # With a rule, such a write may be Neutron's: ebtables keeps its MACs in a set.
+                changes.update(dict.fromkeys(commit or [OTHER_WRITE] * has_other_writes, writer))
+                commit, has_other_writes = set(), False
             elif kind in _CHAIN_ATTRIBUTES:
                 chain = messages.text(attributes, _CHAIN_ATTRIBUTES[kind])
                 table = messages.text(attributes, _TABLE) or ""
                 commit.add(Notice(_PROGRAMS.get(body[0], NFT), table, chain))
-            elif kind == _NEW_TABLE and not (
-                body[0] in _PROGRAMS and messages.text(attributes, _TABLE) in _PROGRAMS_TABLES
+            elif kind != _NEW_TABLE:
+                has_other_writes = True
+            elif body[0] not in _PROGRAMS or (
+                messages.text(attributes, _TABLE) not in _PROGRAMS_TABLES
             ):
                 commit.add(Notice(NFT, "", None))  # it may have become dormant, or woken
         return {**changes, **dict.fromkeys(commit)}, has_overflowed

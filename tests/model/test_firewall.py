@@ -2,6 +2,7 @@
 
 import pytest
 
+from scanner.netlink.netfilter import OTHER_WRITE, Notice
 from tests.model.kernel import NEVER_ENDS
 from tests.model.netfilter import PROGRAMS
 from tests.model.server import Port
@@ -414,6 +415,22 @@ def test_a_needed_listing_that_a_writer_keeps_from_ending_is_given_up_and_named(
     del cloud.kernel.outputs["iptables-save"]
     cloud.run(14)
     assert not cloud.damage() and forward(netfilter)[0] != ACCEPT_ALL
+
+
+@pytest.mark.parametrize("is_heard", [True, False])
+def test_so_is_one_beside_a_writer_of_sets_or_one_that_begins_later(cloud, netfilter, is_heard):
+    cloud.kernel.outputs["iptables-save"] = NEVER_ENDS
+    netfilter.notices[Notice("iptables", "filter", None)] = "iptables (pid 8)"
+    changes = cloud.loop._scanner_daemon._upkeep.survey.others_changes
+    for _ in range(300):
+        netfilter.notices.update({OTHER_WRITE: "nft (pid 9)"} if is_heard else {})
+        cloud.run(0.1)
+
+    what = cloud.damage()["iptables filter"]
+    assert "TERM" in what and ("another program was writing" in what) == is_heard
+    # The other programs' rules need not be read again for it.
+    assert cloud.loop._scanner_daemon._upkeep.survey.others_changes == changes + 1
+    del cloud.kernel.outputs["iptables-save"]
 
 
 def test_a_program_that_keeps_undoing_ours_is_named_and_not_fought_at_full_speed(

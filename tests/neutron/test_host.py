@@ -12,7 +12,7 @@ from neutron.agent.linux import iptables_firewall
 from neutron_lib import constants
 from oslo_config import cfg
 
-from scanner.netlink.netfilter import Notice
+from scanner.netlink.netfilter import OTHER_WRITE, Notice, Notices, listen
 from scanner.netlink.queries import Entry, Queries, Tunnel
 from scanner.netlink.routing import Routing
 from scanner.neutron.firewall import saved
@@ -176,6 +176,22 @@ def test_a_newline_in_another_programs_comment_hides_no_rule(firewall, text):
 
     assert "undo a block" in found.advice and not found.remedy
     assert len(saved.read_chains("iptables", "filter", {"FORWARD"})["FORWARD"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("command", "is_heard"),
+    [
+        ("nft 'add element inet fw bans { 192.0.2.1 }'", True),
+        ("ebtables -A FORWARD --among-src fa:16:3e:00:00:01,fa:16:3e:00:00:02 -j DROP", False),
+        ("printf '*filter\\n-S INPUT\\nCOMMIT\\n' | iptables-restore --noflush", False),
+    ],
+)
+def test_a_write_to_a_set_alone_is_heard_of(host, command, is_heard):
+    run("iptables -A INPUT; nft 'add table inet fw; add set inet fw bans { type ipv4_addr; }'")
+    with contextlib.closing(Notices(listen().detach())) as notices:
+        run(command)
+
+        assert (OTHER_WRITE in notices.read()[0]) == is_heard
 
 
 def test_the_kernel_tells_which_chains_changed_and_a_few_are_listed_alone(firewall, programs):

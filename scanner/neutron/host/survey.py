@@ -11,7 +11,7 @@ from typing import Any, cast
 from scanner.core.ports import DEVICE_PREFIX
 from scanner.core.retry import Clock
 from scanner.core.text import describe, listing
-from scanner.netlink.netfilter import NFT, Notice, Notices
+from scanner.netlink.netfilter import NFT, OTHER_WRITE, Notice, Notices
 from scanner.netlink.queries import Entry
 from scanner.neutron.common.interfaces import BridgeManager, StockLoop
 from scanner.neutron.firewall import saved
@@ -98,7 +98,7 @@ class Survey:
         changes, were_lost = self._notices.read() if self._notices else ({}, False)
         own = saved.neutrons_prefixes() if changes else ()  # macvtap has none
         others = {n for n in changes if not (n.chain or "").startswith(own)}
-        if were_lost or others:
+        if were_lost or others - {OTHER_WRITE}:
             self.others_changes = (self.others_changes or 0) + 1
         if were_lost or others - {_TAPS_JUMPS}:
             self._writer_pauses_at = self._clock() + _WRITERS_PAUSE

@@ -16,7 +16,9 @@ from scanner.neutron.host.compare.chains import await_deletion
 from scanner.neutron.host.compare.others import DROPS, reachable
 from scanner.neutron.host.state import Found, Table
 
-_QUICK_LISTING, _LONGEST_LISTING_AHEAD, _LONGEST_BESIDE_A_WRITER = 0.1, 2, 5  # seconds
+_QUICK_LISTING, _LONGEST_LISTING_AHEAD = 0.1, 2  # seconds
+# Seconds, on the loop. A writer may begin at any time, and after 30 the agent counts as hung.
+_LONGEST_NFT_LISTING, _LONGEST_BESIDE_A_WRITER = 20, 5
 _FEW_CHAINS = 10  # more take about as long to list as all do
 # [wait for others] A script may pause for 2 s between its flush and its `-X`, which would fail
 # after a repair.
@@ -121,8 +123,9 @@ class Tables:
         self._is_outdated |= has_other_tables
         if wanted and (self._is_outdated or not all(map(self._patch, list(self._changed)))):
             may_not_end = self.is_nft and self._clock() < writer_pauses_at + self._listing_took
+            seconds = _LONGEST_BESIDE_A_WRITER if may_not_end else _LONGEST_NFT_LISTING
             try:
-                self._take(*self._list(_LONGEST_BESIDE_A_WRITER if may_not_end else None))
+                self._take(*self._list(seconds if self.is_nft else None))
             except (RuntimeError, OSError) as error:
                 beside = ", while another program was writing to nftables" if may_not_end else ""
                 self._take({}, dict.fromkeys(wanted, describe(error) + beside))
