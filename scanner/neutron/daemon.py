@@ -6,7 +6,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from scanner.core.diff import DeviceInfo, diff_devices
@@ -14,7 +14,7 @@ from scanner.core.retry import Clock, RetryPolicy
 from scanner.neutron import heartbeat
 from scanner.neutron.common.activity import Activity
 from scanner.neutron.common.interfaces import Arguments, Loop, Scan, StockLoop
-from scanner.neutron.common.jobs import Jobs
+from scanner.neutron.common.jobs import Jobs, start_thread
 from scanner.neutron.host.looks import LONGEST_TURN
 from scanner.neutron.pipeline.adapters import adapter_for
 from scanner.neutron.pipeline.backlog import Backlog
@@ -76,8 +76,21 @@ class Daemon:
     def wake(self) -> None:
         self._sleeper.wake()
 
-    def stop(self) -> None:
-        """End the loop, and give it a moment to take its ports out of BUILD."""
+    def stop(self, stop_neutron: Callable[[], None]) -> None:
+        """Each listener takes seconds to stop, so ours does that beside Neutron's."""
+        ours = None
+        if upkeep := self._upkeep:
+            with contextlib.suppress(RuntimeError):  # the process may have no more threads
+                ours = start_thread(upkeep.address_groups.stop(), 0)
+        try:
+            stop_neutron()  # it can take half a minute, and taps may come meanwhile
+        finally:
+            self._end_loop()
+        if ours:
+            ours.join(_LONGEST_STOP)
+
+    def _end_loop(self) -> None:
+        """Give it a moment to take its ports out of BUILD."""
         self.stopping = True
         self._sleeper.wake()
         if self._thread not in (None, threading.current_thread()):

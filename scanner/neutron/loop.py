@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from scanner.core.diff import DeviceInfo
@@ -49,10 +50,7 @@ class ScannerLoopMixin(_Base):  # type: ignore[misc]
         super().start()
 
     def stop(self, graceful: bool = True) -> None:
-        try:
-            super().stop(graceful)  # it can take half a minute, and taps may come meanwhile
-        finally:
-            self.__daemon.stop()
+        self.__daemon.stop(partial(super().stop, graceful))
 
     def reset(self) -> None:
         """oslo.service calls it for a SIGHUP."""

@@ -56,8 +56,8 @@ class Upkeep:
         self.repairs = Repairs(survey, self._looks, remedies, is_repair_on, policy, clock)
         self._warnings = Warnings(survey, clock)
         self._cuts = Cuts(filters, survey.around_the_firewall, is_repair_on, policy, clock)
-        self._address_groups = AddressGroups(loop, filters, wake, clock)
-        self.reconnects = Reconnects(loop)
+        self.address_groups = AddressGroups(loop, filters, wake, clock)
+        self.reconnects = Reconnects(loop, self.address_groups.servers)
         self.catch_up = CatchUp(loop, steps, filters, backlog, survey, clock)
         self.jobs = Jobs(activity, wake, clock)  # apart, so that a lost call holds up no port
         self.jobs.most = 1
@@ -122,7 +122,7 @@ class Upkeep:
             self.survey.forwarding.note_reconnect()
             self.catch_up.note_reconnect()
         self.catch_up.check(self.jobs, self._ports_jobs)
-        self._address_groups.check(self.jobs)
+        self.address_groups.check(self.jobs)
         with self._activity.doing("looking for damage"):
             if self._clock() >= self._head_start_ends_at():
                 self._looks.check()

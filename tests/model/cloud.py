@@ -38,7 +38,7 @@ class Cloud:
         self.is_connected = False
         meanwhile()
         self.is_connected = True
-        server = self.loop.connection.servers[0]
+        (server,) = self.loop.connection.servers
         server.listener._poll_style_listener.conn.connection.channel = object()
 
     def run(self, seconds):

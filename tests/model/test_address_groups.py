@@ -1,5 +1,6 @@
 """Address groups, whose changes come only to an agent that subscribes to them."""
 
+import threading
 from unittest import mock
 
 import pytest
@@ -106,12 +107,24 @@ def test_a_push_that_is_lost_as_only_its_listener_reconnects_is_made_up_for(clou
     assert admitted(cloud) == {STAYS}
 
 
-def test_the_listener_stops_with_neutrons_own_and_a_new_start_has_one_too(cloud, pushes, user):
-    assert pushes.server in cloud.loop.connection.servers
+def test_the_listener_stops_beside_neutrons_own_and_a_new_start_has_one_too(cloud, pushes, user):
+    both = threading.Barrier(2, timeout=30)
+    pushes.server.stop.side_effect = cloud.loop.connection.close.side_effect = both.wait
+    cloud.loop.stop()
+    cloud.run(30)
+    assert pushes.server.wait.called and len(pushes.listeners) == 1
 
     cloud.loop.connection = mock.Mock(servers=[])
     cloud.run(30)
-    assert cloud.loop.connection.servers == [pushes.server]
+    assert len(pushes.listeners) == 2
+
+
+def test_a_subscription_that_a_stop_has_overtaken_is_ended(cloud, pushes):
+    pushes.before_listening = cloud.loop.stop
+    cloud.boot(groups=["db"])
+    cloud.run(15)
+
+    assert pushes.server.mock_calls == [mock.call.stop(), mock.call.wait()]
 
 
 def test_changes_bite_while_the_subscription_fails(cloud, pushes, caplog):

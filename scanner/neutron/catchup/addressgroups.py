@@ -30,20 +30,21 @@ class AddressGroups:
     def __init__(
         self, loop: Loop, filters: Filters, wake: Callable[[], None], clock: Clock
     ) -> None:
+        self.servers: list[Any] = []  # those that listen
         self._loop = loop
         self._filters = filters
         self._wake = wake
         self._clock = clock
         self._changed: set[str] = set()
         self._is_subscribing = False
-        self._subscribed_on: object = None  # the loop has a new connection after each start
+        self._stopped_with: object = None  # the loop has a new connection after each start
         self._look_at = 0.0
 
     def check(self, jobs: Jobs) -> None:
         """The loop calls it every few seconds at the least."""
         if changed := {self._changed.pop() for _ in range(len(self._changed))}:
             self._refresh(changed)
-        if self._subscribed_on is self._loop.connection or self._clock() < self._look_at:
+        if self.servers or self._is_stopped or self._clock() < self._look_at:
             return
         used = self._users()
         self._look_at = self._clock() + (_RETRY_EVERY if used else _LOOK_EVERY)
@@ -52,15 +53,31 @@ class AddressGroups:
         elif used:
             jobs.start("subscribing to address groups", self._subscribe())
 
+    def stop(self) -> Callable[[], None]:
+        """Return the call that ends the subscription, and deletes its queue. It takes seconds."""
+        self._stopped_with, servers = self._loop.connection, self.servers.copy()
+        self.servers.clear()
+
+        def unsubscribe() -> None:
+            for server in servers:
+                server.stop()
+                server.wait()
+
+        return unsubscribe
+
+    @property
+    def _is_stopped(self) -> bool:
+        return self._stopped_with is self._loop.connection
+
     def _subscribe(self) -> Job:
         self._is_subscribing = True
         try:
             listen = partial(_listen, self._hear)
             servers = yield Call("subscribing to address groups", listen)
-            # Neutron stops them with its own, which deletes their queue on RabbitMQ.
-            self._loop.connection.servers += servers
-            self._subscribed_on = self._loop.connection
+            self.servers += servers
             LOG.info("Subscribed to the changes of address groups")
+            if self._is_stopped:
+                yield Call("unsubscribing from address groups", self.stop())
         except Exception as error:
             LOG.warning("Cannot subscribe to address groups, so they are read: %s", describe(error))
         self._is_subscribing = False

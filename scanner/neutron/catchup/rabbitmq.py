@@ -17,8 +17,10 @@ class _Connection(NamedTuple):
 class Reconnects:
     """oslo.messaging has no signal for it, but each listener gets a new channel."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, own_servers: list[Any]) -> None:
+        """`own_servers` listen beside those of the loop, and may come later."""
         self._loop = loop
+        self._own_servers = own_servers
         self._channels: dict[Any, Any] = {}
 
     def is_connected(self) -> bool:
@@ -34,7 +36,7 @@ class Reconnects:
         return happened
 
     def _connections(self) -> Iterator[tuple[Any, _Connection]]:
-        for server in getattr(self._loop.connection, "servers", ()):
+        for server in (*getattr(self._loop.connection, "servers", ()), *self._own_servers):
             with contextlib.suppress(AttributeError):  # not listening now, or not RabbitMQ
                 connection = server.listener._poll_style_listener.conn.connection
                 yield server, _Connection(connection.channel, connection.connection.connected)

@@ -240,7 +240,7 @@ class Loop(Protocol):
     """`CommonAgentLoop` with our mixin, once it has started."""
 
     context: object
-    connection: Any
+    connection: object
     agent_id: str
     agent_type: str
     agent_binary: str

@@ -159,8 +159,9 @@ def _make(flight: _Flight, caught: type[BaseException]) -> None:
             flight.error.__cause__ = error
 
 
-def start_thread(function: Callable[[], None], wait: float) -> None:
+def start_thread(function: Callable[[], None], wait: float) -> threading.Thread:
     thread = threading.Thread(target=function, name="l2-scanner-rpc", daemon=True)
     thread.start()
     if wait:
         thread.join(wait)
+    return thread
