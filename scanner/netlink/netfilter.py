@@ -58,22 +58,19 @@ class Notices:
         """Return what has changed, each with its last writer, and whether notices were lost."""
         received, has_overflowed = drain(self._socket)
         changes: dict[Notice, str | None] = {}
-        commit, has_other_writes = set[Notice](), False
+        commit: set[Notice] = set()
         for kind, body in received:
             attributes = body[HEADER_BYTES:]
             if kind == _NEW_GENERATION:
                 writer = f"{messages.text(attributes, _NAME)} (pid {number(attributes, _PID)})"
-                # With a rule, such a write may be Neutron's: ebtables keeps its MACs in a set.
-                changes.update(dict.fromkeys(commit or [OTHER_WRITE] * has_other_writes, writer))
-                commit, has_other_writes = set(), False
+                changes.update(dict.fromkeys(commit or [OTHER_WRITE], writer))
+                commit = set()
             elif kind in _CHAIN_ATTRIBUTES:
                 chain = messages.text(attributes, _CHAIN_ATTRIBUTES[kind])
                 table = messages.text(attributes, _TABLE) or ""
                 commit.add(Notice(_PROGRAMS.get(body[0], NFT), table, chain))
-            elif kind != _NEW_TABLE:
-                has_other_writes = True
-            elif body[0] not in _PROGRAMS or (
-                messages.text(attributes, _TABLE) not in _PROGRAMS_TABLES
+            elif kind == _NEW_TABLE and not (
+                body[0] in _PROGRAMS and messages.text(attributes, _TABLE) in _PROGRAMS_TABLES
             ):
                 commit.add(Notice(NFT, "", None))  # it may have become dormant, or woken
         return {**changes, **dict.fromkeys(commit)}, has_overflowed
