@@ -138,7 +138,7 @@ def test_a_table_that_wakes_is_heard_of_unless_iptables_announces_it_anyway(host
     with contextlib.closing(netfilter.Notices(netfilter.listen().detach())) as notices:
         run(["nft", f"add table {table}"])
 
-        assert bool(notices.read()[0]) == is_heard
+        assert bool(notices.read()[0].keys() - {netfilter.OTHER_WRITE}) == is_heard
 
 
 def test_a_dormant_table_drops_nothing_and_an_odd_name_is_never_passed_to_nft(arrives, monkeypatch):
