@@ -66,6 +66,7 @@ def restart(daemon):
 def main():
     with running(1000) as (host, daemon):
         seconds, writes = restart(daemon)
+        time.sleep(3)  # the start's last step is a check of every tap, 2 s after it is ready
         idle = measure.idle_percent(daemon.command.process.pid, 20)
         delay, _ = plug(host, daemon, daemon.ports[1000 : 1000 + SAMPLES])
         failing = ports(range(50_000, 50_100), mtu=100_000)
