@@ -11,7 +11,9 @@ from tests.neutron.world import World
 
 SIZES = 1000, 10_000
 ROUNDS = 11
-LIMIT = 15  # growth in step with the host is 10, runs come to 12, and with its square it is 100
+# Growth in step with the host is 10, and with its square 100. Runs give 11 to 16, partly since only
+# the larger host has full garbage collections.
+LIMIT = 20
 
 
 def first_sync(host, size):
