@@ -6,14 +6,12 @@ import time
 from types import SimpleNamespace
 
 from benchmarks import measure
+from benchmarks.measure import MOST_GROWTH
 from tests.helpers import until
 from tests.neutron.world import World
 
 SIZES = 1000, 10_000
 ROUNDS = 11
-# Growth in step with the host is 10, and with its square 100. Runs give 11 to 16, partly since only
-# the larger host has full garbage collections.
-LIMIT = 20
 
 
 def first_sync(host, size):
@@ -40,5 +38,5 @@ def main():
     small, large = seconds
     measured = f"{measure.ms(small)} and {measure.ms(large)}: {large / small:.1f} times"
     what = f"CPU at {SIZES[0]:,} and {SIZES[1]:,} devices"
-    row = what, measured, f"{LIMIT} times", large / small <= LIMIT
+    row = what, measured, f"{MOST_GROWTH} times", large / small <= MOST_GROWTH
     measure.show_targets("A first sync", [row])

@@ -9,6 +9,10 @@ from scanner.cli.demo.poller import Poller
 from scanner.cli.terminal import table
 from tests.functional.host import Host, unmount
 
+# For ten times the devices. In step with them is 10, and with their square 100. Runs give up to 16,
+# partly since only the larger host has full garbage collections.
+MOST_GROWTH = 20
+
 
 class SysfsPoller(Poller):
     """The linuxbridge agent's scan: list /sys/class/net, then read each tap's ifindex."""

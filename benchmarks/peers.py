@@ -13,7 +13,7 @@ import threading
 import time
 
 from benchmarks import chart, measure
-from benchmarks.measure import host_with, ms
+from benchmarks.measure import MOST_GROWTH, host_with, ms
 from tests.helpers import ROOT
 
 OURS = {"ours": "our scan_devices", "our_for": "our for loop", "our_async_for": "our async for"}
@@ -174,7 +174,7 @@ def growth(results, ours):
         for small, large in zip(SIZES, SIZES[1:]):
             ratio = results[large][ours][key] / results[small][ours][key]
             what = f"{COLUMNS[key][0]}, {large:,} over {small:,}"
-            yield what, f"{ratio:.1f} times", "12", ratio <= 12
+            yield what, f"{ratio:.1f} times", str(MOST_GROWTH), ratio <= MOST_GROWTH
 
 
 def loops(host, size):
