@@ -140,7 +140,9 @@ def main():
         measure.show(f"{size:,} taps", ("", *(title for title, _ in COLUMNS.values())), rows)
 
     for ours, title in OURS.items():
-        measure.show_targets(title, [*losses(results, ours), *growth(results, ours)])
+        scan = beside_sysfs(results) if ours == "ours" else growth(results, ours, "scan")
+        start = growth(results, ours, "start")
+        measure.show_targets(title, [*losses(results, ours), *scan, *start])
     measure.show_targets("The loops, over pyudev", close)
     measure.show_targets("Waking", list(waking(results)))
     drawn = {PEERS[name]: got for name, got in results[1000].items() if name not in WAKES}
@@ -165,16 +167,18 @@ def losses(results, ours):
         yield f"lost at {size:,}", measured, "only the known", all(known for _, known in lost)
 
 
-def growth(results, ours):
-    for size, got in results.items() if ours == "ours" else ():
-        ratio = got["sysfs"]["scan"] / got[ours]["scan"]
+def beside_sysfs(results):
+    for size, got in results.items():
+        ratio = got["sysfs"]["scan"] / got["ours"]["scan"]
         what, least = f"a scan at {size:,}", CHEAPER_THAN_SYSFS
         yield what, f"{ratio:.0f} times cheaper than sysfs", str(least), ratio >= least
-    for key in ("start",) if ours == "ours" else ("scan", "start"):
-        for small, large in zip(SIZES, SIZES[1:]):
-            ratio = results[large][ours][key] / results[small][ours][key]
-            what = f"{COLUMNS[key][0]}, {large:,} over {small:,}"
-            yield what, f"{ratio:.1f} times", str(MOST_GROWTH), ratio <= MOST_GROWTH
+
+
+def growth(results, ours, key):
+    for small, large in zip(SIZES, SIZES[1:]):
+        ratio = results[large][ours][key] / results[small][ours][key]
+        what = f"{COLUMNS[key][0]}, {large:,} over {small:,}"
+        yield what, f"{ratio:.1f} times", str(MOST_GROWTH), ratio <= MOST_GROWTH
 
 
 def loops(host, size):
