@@ -11,9 +11,7 @@ ADDRESSES, AT_A_TIME = 5000, 500
 
 
 def share_of_a_core(stack):
-    before, start = server_cpu(stack), time.monotonic()
-    time.sleep(IDLE)
-    return 100 * (server_cpu(stack) - before) / (time.monotonic() - start)
+    return measure.share_of_a_core(lambda: server_cpu(stack), lambda: time.sleep(IDLE))
 
 
 def idle(turns, vms, group):

@@ -68,10 +68,15 @@ def proc_status(pid, field):
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
+def share_of_a_core(cpu, action):
+    """Return how fast the seconds that `cpu` counts grow during `action`, in percent."""
+    before, start = cpu(), time.monotonic()
+    action()
+    return 100 * (cpu() - before) / (time.monotonic() - start)
+
+
 def idle_percent(pid, seconds):
-    before = cpu_seconds(pid)
-    time.sleep(seconds)
-    return 100 * (cpu_seconds(pid) - before) / seconds
+    return share_of_a_core(lambda: cpu_seconds(pid), lambda: time.sleep(seconds))
 
 
 def ms(seconds):

@@ -65,10 +65,7 @@ class Turns:
         return own, helpers
 
     def share_of_a_core(self, action):
-        """Return the agent's CPU during `action`, in percent."""
-        before, start = sum(self.agent_cpu()), time.monotonic()
-        action()
-        return 100 * (sum(self.agent_cpu()) - before) / (time.monotonic() - start)
+        return measure.share_of_a_core(lambda: sum(self.agent_cpu()), action)
 
     def idle_share(self):
         time.sleep(SETTLING)
